@@ -1,0 +1,1 @@
+"""Engines that run a declaration. None of them names a measure."""

@@ -1,0 +1,1 @@
+"""The CPU engine: SIMD kernels for NumPy arrays, compiled from a trace by LLVM."""

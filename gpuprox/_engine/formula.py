@@ -1,0 +1,202 @@
+"""Compose a declaration with weights, missing values, bit packing and repairs into programs."""
+
+from __future__ import annotations
+
+import operator
+from functools import cached_property, lru_cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprox._engine.graph import ONE, ZERO, Program, X, Y, is_symmetric, node, spreads_nan, substitute, walk
+from gpuprox._engine.measure import Measure, call
+from gpuprox._engine.trace import Symbol, Symbolic, TraceError, as_node, as_real, build
+
+# Scalars that every program may read; a measure's own parameters follow them.
+WIDTH, LOWEST_DOUBT, HIGHEST_DOUBT = (Symbol(node("scalar", value=k)) for k in range(3))
+# Beside a row: its count of set bits, or else 0; but NaN if it has a missing value.
+X_NOTE, Y_NOTE = Symbol(node("x_note", value=0)), Symbol(node("y_note", value=0))
+
+
+class Form(NamedTuple):
+    """All that changes the programs of a measure, and nothing that only changes their operands."""
+
+    measure: Measure
+    real: str
+    word: str
+    parameters: tuple[tuple[str, float | None], ...] = ()  # None: read at run time
+    columns: tuple[str, ...] = ()
+    omit: bool = False
+    packed: bool = False
+    gradients: bool = False
+
+
+class Over:
+    """Reductions over the attributes, under the weights and, where some are omitted, on those `present`."""
+
+    def __init__(self, xp: Symbolic, w: Symbol | None, present: Symbol | None = None) -> None:
+        self.xp, self.w, self.present = xp, w, present
+        self.width = WIDTH if present is None else self.sum(1)
+
+    def sum(self, term: Any) -> Symbol:
+        term = term if self.w is None else self.w * term
+        if self.present is not None:
+            term = self.xp.where(self.present, term, 0)
+        value = as_real(as_node(term))
+        return Symbol(node("sum", value)) if value.wide else WIDTH * term if value.op == "constant" else term
+
+    def max(self, term: Any) -> Symbol:
+        value = as_real(as_node(term))
+        for keep in (None if self.w is None else self.w > 0), self.present:
+            if keep is not None:
+                value = self.xp.where(keep, Symbol(value), 0 if value.op == "abs" else -np.inf).node
+        return Symbol(node("max", value) if value.wide else value)
+
+
+class OverBits(Over):
+    """A pair of bits has four states, so any sum follows from one popcount and the two row totals."""
+
+    def __init__(self, xp: Symbolic) -> None:
+        super().__init__(xp, None)
+        self.both = Symbol(node("common_bits", X, Y))
+
+    def _states(self, term: Any) -> list[tuple[Symbol, Symbol]]:
+        only_x, only_y = X_NOTE - self.both, Y_NOTE - self.both
+        neither = WIDTH - (X_NOTE + Y_NOTE - self.both)
+        counts = [(only_x, ONE, ZERO), (only_y, ZERO, ONE), (self.both, ONE, ONE), (neither, ZERO, ZERO)]
+        return [(n, Symbol(substitute(as_real(as_node(term)), {X: a, Y: b}, build))) for n, a, b in counts]
+
+    def sum(self, term: Any) -> Symbol:
+        parts = [n * value for n, value in self._states(term) if value.node is not ZERO]
+        return reduce(operator.add, parts, Symbol(ZERO))
+
+    def max(self, term: Any) -> Symbol:
+        return reduce(self.xp.maximum, [self.xp.where(n == 0, -np.inf, value) for n, value in self._states(term)])
+
+
+class Formula:
+    """The programs of one `Form`, each traced when first needed."""
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.measure, self.xp = form, form.measure, Symbolic(form.real)
+        self.named: dict[str, Any] = {name: Symbol(node("column", value=k)) for k, name in enumerate(form.columns)}
+        for k, (name, value) in enumerate(form.parameters):
+            self.named[name] = Symbol(node("scalar", value=3 + k)) if value is None else value
+        # Which attributes count then depends on both rows, or the rows are bits and cannot hold the result.
+        self.prepares_pairs = form.omit or form.packed
+
+    def _program(self, *outputs: Any) -> Program:
+        return Program(tuple(as_real(as_node(output)) for output in outputs), self.form.real, self.form.word)
+
+    @cached_property
+    def prepare(self) -> Program | None:
+        if self.measure.prepare is None or self.prepares_pairs:
+            return None
+        return self._program(call(self.measure.prepare, self.named, self.xp, Symbol(X), self._over(None)))
+
+    @cached_property
+    def note(self) -> Program | None:
+        if self.form.packed:
+            return self._program(Symbol(node("common_bits", X, X)))
+        if not self._drops_nan:
+            return None
+        return self._program(Symbol(node("sum", self.xp.where(self.xp.isnan(Symbol(X)), np.nan, 0).node)))
+
+    @cached_property
+    def distance(self) -> Program:
+        return self._program(self._with_notes(self._values[0]))
+
+    @cached_property
+    def similarity(self) -> Program:
+        return self._program(self._with_notes(self._values[1]))
+
+    @cached_property
+    def symmetric(self) -> bool:
+        return "symmetric" in self.measure.axioms or all(is_symmetric(value.node) for value in self._values)
+
+    @cached_property
+    def least_width(self) -> int:
+        return 1 + max((n.value for n in walk(self.distance.outputs) if n.op in ("x_at", "y_at")), default=0)
+
+    @cached_property
+    def least_term(self) -> Program:
+        """Minus the smallest term that a row can give against any value but its own."""
+        a, step = Symbol(X), float(np.finfo(self.form.real).eps) / 4
+        terms = call(self.measure.term, self.named, self.xp, a * step, Symbol(ZERO))
+        size = self.named.get("w", 1) * sum(map(abs, terms if isinstance(terms, tuple) else [terms]))
+        return self._program(self._over(None).max(self.xp.where(abs(a) > 0, -size, -np.inf)))
+
+    @cached_property
+    def thresholded(self) -> tuple[Program, Program]:
+        """The distance where it is at most the last scalar, and where the similarity is at least that. Else NaN."""
+        threshold = Symbol(node("scalar", value=3 + len(self.form.parameters)))
+        distance, similarity = self._with_notes(self._values[0]), self._values[-1]
+        near = self.xp.where(distance <= threshold, distance, np.nan)
+        return self._program(near), self._program(self.xp.repair(similarity >= threshold, distance, np.nan))
+
+    @cached_property
+    def _drops_nan(self) -> bool:
+        """Whether a missing value could go unnoticed, as it does in a comparison."""
+        if self.form.omit or (self.form.word != self.form.real and not self.form.packed):
+            return False
+        if "gaps" in self.measure.accepts:
+            return True
+        if self.form.packed:
+            return not all(spreads_nan(value.node, n.node) for value in self._values for n in (X_NOTE, Y_NOTE))
+        return not all(spreads_nan(value.node, leaf) for value in self._values for leaf in (X, Y))
+
+    def _with_notes(self, value: Symbol) -> Symbol:
+        return self.xp.where(self.xp.isnan(X_NOTE + Y_NOTE), np.nan, value) if self._drops_nan else value
+
+    def _over(self, present: Symbol | None) -> Over:
+        return OverBits(self.xp) if self.form.packed else Over(self.xp, self.named.get("w"), present)
+
+    @cached_property
+    def _values(self) -> list[Symbol]:
+        """The distance, and then the similarity if there is one."""
+        try:
+            return [Symbol(as_real(as_node(value))) for value in self._trace()]
+        except TraceError as error:
+            raise TraceError(f"in the measure {self.measure.name!r}, {error}") from error
+
+    def _trace(self) -> list[Any]:
+        xp, measure, a, b, present = self.xp, self.measure, Symbol(X), Symbol(Y), None
+        if self.form.omit and "gaps" not in measure.accepts:
+            present = ~(xp.isnan(a) | xp.isnan(b))
+            if self.form.gradients:  # a NaN in the unused branch of a `where` still reaches the gradient
+                a, b = (xp.where(xp.isnan(row), 0, row) for row in (a, b))
+        over = self._over(present)
+        if measure.prepare and self.prepares_pairs:
+            a, b = (call(measure.prepare, self.named, xp, row, over) for row in (a, b))
+        totals = self._totals(a, b, over)
+        values = self._finish(totals, over)
+        if measure.rescale and not self.form.packed:
+            size = reduce(operator.add, map(abs, totals))
+            doubt = reduce(operator.or_, [abs(total) == np.inf for total in totals], size == np.inf)
+            doubt |= (size < HIGHEST_DOUBT) & (size >= LOWEST_DOUBT)
+            a, b, unit, factor = call(measure.rescale, self.named, xp, a, b, over)
+            careful = self._finish(self._totals(a, b, over), over)
+            helps = doubt & (unit > 0) & (unit < np.inf)  # equal rows stop here, one pass earlier
+            values = [xp.repair(doubt, xp.repair(helps, factor * new, old), old) for new, old in zip(careful, values)]
+        return values if present is None else [xp.where(over.width > 0, value, np.nan) for value in values]
+
+    def _totals(self, a: Any, b: Any, over: Over) -> list[Symbol]:
+        measure = self.measure
+        terms = call(measure.term, self.named, self.xp, a, b)
+        terms = terms if isinstance(terms, tuple | list) else [terms]
+        reductions = [measure.reduce] * len(terms) if isinstance(measure.reduce, str) else measure.reduce
+        if len(reductions) != len(terms):
+            raise TraceError(f"term gives {len(terms)} values but reduce names {len(reductions)}")
+        if len(terms) != 1 and measure.finish is None:
+            raise TraceError(f"term gives {len(terms)} values, so a finish must combine them")
+        growth = WIDTH / over.width if measure.grows and over.present is not None else 1
+        return [over.sum(term) * growth if how == "sum" else over.max(term) for term, how in zip(terms, reductions)]
+
+    def _finish(self, totals: list[Symbol], over: Over) -> list[Any]:
+        measure = self.measure
+        named = {**self.named, "width": WIDTH if measure.grows else over.width}
+        hooks = [measure.finish, *([measure.similarity] if measure.similarity else [])]
+        return [call(hook, named, self.xp, *totals) if hook else totals[0] for hook in hooks]
+
+
+formula_of = lru_cache(maxsize=1024)(Formula)

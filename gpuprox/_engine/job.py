@@ -1,0 +1,120 @@
+"""What an engine is given: prepared rows, the operands they share, and the limits of the call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gpuprox._types import Array
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gpuprox._engine.graph import Program
+
+DEFAULT_MEMORY = 256 * 2**20
+
+
+class Rows(NamedTuple):
+    values: Array  # (..., n, width), in C order
+    notes: Array | None = None  # (..., n, k)
+
+    def __call__(self, start: int, stop: int) -> Rows:
+        """A range of the rows."""
+        stop = min(stop, self.count)
+        return Rows(self.values[..., start:stop, :], None if self.notes is None else self.notes[..., start:stop, :])
+
+    @property
+    def count(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def note_count(self) -> int:
+        return 0 if self.notes is None else self.notes.shape[-1]
+
+
+class Found(NamedTuple):
+    """A list of pairs. Rows are numbered through all the batches."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+
+class Tally:
+    """Counts the pairs that a search has found, and stops it before they outgrow memory."""
+
+    def __init__(self, most: float) -> None:
+        self.most, self._counts = most, [0]
+
+    def check(self, count: int) -> None:
+        if sum(self._counts) + count > self.most:
+            raise MemoryError(
+                f"the search finds more than {self.most:,.0f} pairs, which would not fit in memory: "
+                "pass max_neighbors, tighten the threshold, or search fewer rows at a time"
+            )
+
+    def add(self, count: int) -> None:
+        self.check(count)
+        self._counts.append(count)
+
+
+class Limits(NamedTuple):
+    memory: int = DEFAULT_MEMORY
+    threads: int | None = None
+    advance: Callable[[int], Any] | None = None  # told of each number of pairs done
+
+
+class Job(NamedTuple):
+    program: Program
+    x: Rows
+    y: Rows
+    columns: Array | None = None  # (..., k, width), with the batch axes of y or none
+    scalars: tuple[float, ...] = ()
+    limits: Limits = Limits()
+    mirrored: bool = False  # x is y and the program is symmetric
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        x, y = self.x.values.shape[:-2], self.y.values.shape[:-2]
+        return tuple(x) if x == y else np.broadcast_shapes(x, y)
+
+    def owners(self) -> np.ndarray:
+        """For each batch of the result, the flat batch of x, of y and of the columns that it reads."""
+        shapes = self.x.values.shape, self.y.values.shape, () if self.columns is None else self.columns.shape
+        ranges = (np.arange(math.prod(shape[:-2])).reshape(shape[:-2]) for shape in shapes)
+        return np.stack([np.broadcast_to(own, self.batch).ravel() for own in ranges], axis=1)
+
+
+def spans(count: int, step: float) -> list[tuple[int, int]]:
+    """Consecutive (start, stop) ranges of at most `step`, and at least 1, that cover `count`."""
+    size = max(1, int(step))
+    return [(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def free_host_bytes() -> float:
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
+def ensure_room(engine: Any, size: int, what: str, advice: str) -> None:
+    """Refuse at once to make an array that cannot fit."""
+    if size > DEFAULT_MEMORY and size > (free := engine.free_bytes()):
+        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free: {advice}")
+
+
+@contextmanager
+def progress_bar(limits: Limits, total: int, shown: bool) -> Iterator[Limits]:
+    if not shown:
+        yield limits
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit="pair", unit_scale=True) as bar:
+        yield limits._replace(advance=lambda done: bar.update(min(done, total - bar.n)))
+        bar.update(total - bar.n)

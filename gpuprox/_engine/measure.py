@@ -1,0 +1,105 @@
+"""The declaration of a measure."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+Hook = Callable[..., Any]
+Reduction = Literal["sum", "max"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measure:
+    """A proximity measure, as small elementwise functions that every engine compiles or runs.
+
+    Args:
+        name: What errors and `Reference` call it.
+        term: `(xp, a, b)` gives one value or several for each attribute of a pair of rows.
+        reduce: How each is combined over the attributes: "sum", "max", or one of these for each value.
+        finish: `(xp, *totals)` gives the distance. Needed when there are several totals.
+        similarity: Like `finish`, but gives the similarity.
+        parameters: Numbers that callers may pass by name, with their defaults.
+        prepare: `(xp, a, over)` maps a row before any term, with `over.sum`, `over.max` and `over.width`.
+        grows: Whether sums grow with the width, so that `nan_policy="omit"` scales them up to it.
+
+    A function receives a parameter, or `width` (the total weight of the attributes compared), by declaring a
+    keyword-only argument of that name. Functions are traced once, so they must not depend on changing state.
+    The other fields are explained where they are declared.
+
+    >>> soergel = gp.Measure(
+    ...     "soergel",
+    ...     term=lambda xp, a, b: (xp.abs(a - b), xp.maximum(a, b)),
+    ...     finish=lambda xp, difference, top: difference / top,
+    ... )
+    >>> float(gp.cdist([1, 2], [3, 2], soergel))
+    0.4
+    """
+
+    name: str
+    term: Hook
+    reduce: Reduction | tuple[Reduction, ...] = "sum"
+    finish: Hook | None = None
+    _: KW_ONLY
+    similarity: Hook | None = None
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    prepare: Hook | None = None
+    grows: bool = True
+
+    variant: Hook | None = None
+    """Checks the parameters, and may name another measure that serves those values."""
+    fit: Hook | None = None
+    """`(xp, reference, names, *, options)` gives named arrays, which the other functions may ask for."""
+    encode: Hook | None = None
+    """`(xp, rows)` maps rows by array operations that cannot be traced, such as sorting."""
+    check: Hook | None = None
+    """`(xp, rows, argument)` raises, or returns a warning, for rows outside the measure's domain."""
+    rescale: Hook | None = None
+    """`(xp, a, b, over)` gives rows whose totals cannot overflow or underflow, and the factor to put back."""
+    reads: Literal["numbers", "presence", "codes", "mixed"] = "numbers"
+    """What the values of a row stand for."""
+    accepts: frozenset[str] = frozenset({"w", "omit", "sparse"})
+    """Which of "w", "omit", "sparse" and "bits" apply. With "gaps", the term handles missing values itself."""
+    undefined: str = ""
+    """The rows for which `prepare` gives NaN, in words."""
+    from_euclidean: Hook | None = None
+    """`(xp, distance)` gives the measure from the Euclidean distance of prepared rows, if it rises with that."""
+
+    aliases: tuple[str, ...] = ()
+    formula: str = ""
+    bounds: tuple[float, float] = (0.0, float("inf"))
+    axioms: frozenset[str] = frozenset()
+    """Those that hold of "nonnegative", "zero_diagonal", "identity", "symmetric" and "triangle"."""
+    invariances: frozenset[str] = frozenset()
+    """What leaves it unchanged: "scale" or "shift" of one row, "common_scale" or "common_shift" of both."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.term):
+            raise TypeError(f"term must be a function of (xp, a, b), got {self.term!r}")
+        if not {*([self.reduce] if isinstance(self.reduce, str) else self.reduce)} <= {"sum", "max"}:
+            raise ValueError(f"reduce must be 'sum', 'max' or a tuple of these, got {self.reduce!r}")
+
+    def __repr__(self) -> str:
+        return f"<Measure {self.name}{': ' if self.formula else ''}{self.formula}>"
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The keywords that this measure takes beyond those that all do."""
+        return (*sorted(self.accepts & {"w", "bits"}), *self.parameters, *(keywords(self.fit) if self.fit else ()))
+
+
+SEMIMETRIC = frozenset({"nonnegative", "zero_diagonal", "symmetric"})
+METRIC = SEMIMETRIC | {"identity", "triangle"}
+
+
+@cache
+def keywords(hook: Hook) -> tuple[str, ...]:
+    return tuple(p.name for p in inspect.signature(hook).parameters.values() if p.kind is p.KEYWORD_ONLY)
+
+
+def call(hook: Hook, available: Mapping[str, Any], *args: Any) -> Any:
+    """Call a measure's function with the keywords that it asks for."""
+    return hook(*args, **{name: available[name] for name in keywords(hook) if name in available})

@@ -1,0 +1,83 @@
+"""Euclidean distances in units that are fitted to the reference set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gpuprox._engine.measure import Context, Measure
+from gpuprox._measures import whitening
+from gpuprox._measures.minkowski import euclidean, sqeuclidean
+from gpuprox._measures.moments import Moments
+from gpuprox._types import Array, Namespace
+
+_SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
+
+
+def _fit_variances(context: Context, *, V: Any = None) -> dict[str, Any]:
+    xp, names = context.xp, context.names
+    if V is None:
+        moments = context.summary(Moments.of, full=False)
+        if context.holds(xp.any(moments.count < 2)):
+            raise ValueError("too few rows: seuclidean needs at least 2 values in each reference column, or else V")
+        variance, deviation = moments.covariance(), moments.deviation()
+    else:
+        variance = xp.astype(context.per_column(V, "V"), context.wide)[None, :]
+        deviation = xp.sqrt(xp.clip(variance, 0))
+    if context.holds(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
+        raise ValueError(
+            f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
+            f"lacks for {whitening.columns_where(xp, bad, names)}: drop constant columns, or give V"
+        )
+    return {"variance": variance[..., 0, :], "_scale": 1 / deviation}
+
+
+def _by_largest_standardized(xp: Namespace, a: Array, b: Array, over: Any, *, _scale: Array) -> tuple[Array, ...]:
+    unit = over.max(xp.abs((a - b) * _scale))
+    return (a - b) / unit, xp.zeros_like(b), unit, unit
+
+
+seuclidean = Measure(
+    "seuclidean",
+    fit=_fit_variances,
+    term=lambda xp, a, b, *, _scale: ((a - b) * _scale) ** 2,
+    finish=euclidean.finish,
+    rescale=_by_largest_standardized,
+    formula="√Σ (a − b)² / variance",
+    axioms=euclidean.axioms,
+    invariances=_SHIFTS_AND_SCALES,
+)
+
+
+def _fit_covariance(context: Context, *, VI: Any = None, cov: Any = None, allow_singular: bool = False) -> dict[str, Any]:
+    if VI is not None and cov is not None:
+        raise ValueError("give VI or cov, not both")
+    if VI is None and cov is None:
+        moments = context.summary(Moments.of, full=True)
+        standardized = whitening.standardize_moments(context, moments, allow_singular)
+        shown = {"covariance": moments.covariance(), "mean": moments.centre[..., 0, :]}
+        return shown | {"_centred": moments.centred, "_whitening": whitening.from_covariance(context, standardized, allow_singular)}
+    if VI is None:
+        matrix = whitening.from_covariance(context, whitening.standardize_given(context, cov, "cov"), allow_singular)
+    else:
+        matrix = whitening.from_precision(context, whitening.standardize_given(context, VI, "VI"))
+    shown = {} if cov is None else {"covariance": context.operand(cov, "cov")}
+    return shown | {"_centred": context.summary(Moments.of, full=False).centred, "_whitening": matrix}
+
+
+def _whiten(
+    xp: Namespace, rows: Array, *, _centred: Callable[..., Array], _whitening: Array, product: Callable[..., Array]
+) -> Array:
+    return product(_centred(rows), _whitening.mT)
+
+
+_WHITENED: dict[str, Any] = {
+    "fit": _fit_covariance,
+    "encode": _whiten,
+    "accepts": frozenset(),
+    "aliases": (),
+    "invariances": _SHIFTS_AND_SCALES,
+}
+mahalanobis = replace(euclidean, name="mahalanobis", formula="√((a − b)ᵀ Σ⁻¹ (a − b))", **_WHITENED)
+sqmahalanobis = replace(sqeuclidean, name="sqmahalanobis", formula="(a − b)ᵀ Σ⁻¹ (a − b)", **_WHITENED)

@@ -1,0 +1,41 @@
+"""The angle between two points of a sphere."""
+
+from __future__ import annotations
+
+import math
+
+from gpuprox._engine.measure import SEMIMETRIC, Measure
+from gpuprox._types import Array, Namespace
+
+
+def _haversines(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+    """Of the angle from a to b, and from a to the point opposite b."""
+    north, east = (0.5 * xp.abs(a[..., k] - b[..., k]) for k in range(2))
+    narrowing = xp.cos(a[..., 0]) * xp.cos(b[..., 0])
+    opposite = xp.sin(0.5 * (a[..., 0] + b[..., 0])) ** 2 + narrowing * xp.cos(east) ** 2
+    return xp.sin(north) ** 2 + narrowing * xp.sin(east) ** 2, opposite
+
+
+def _angle(xp: Namespace, near: Array, far: Array) -> Array:
+    direct, opposite = (2 * xp.asin(xp.sqrt(xp.clip(haversine, 0, 1))) for haversine in (near, far))
+    return xp.repair(near > 0.99, math.pi - opposite, direct)  # the arcsine is steep near 1
+
+
+def _refuse_other_coordinates(xp: Namespace, rows: Array, argument: str) -> None:
+    if rows.shape[-1] != 2:
+        raise ValueError(f"haversine takes two columns, latitude and longitude, but {argument} has {rows.shape[-1]}")
+    if bool(xp.any(xp.abs(xp.astype(rows[..., 0], xp.float32)) > math.pi / 2 + 1e-3)):
+        raise ValueError(f"{argument} has a latitude beyond ±π/2: haversine takes latitude, then longitude, in radians")
+
+
+haversine = Measure(
+    "haversine",
+    term=_haversines,
+    finish=_angle,
+    check=_refuse_other_coordinates,
+    grows=False,
+    accepts=frozenset(),
+    formula="the great-circle angle, from latitude and longitude in radians",
+    bounds=(0, math.pi),
+    axioms=SEMIMETRIC | {"triangle"},
+)

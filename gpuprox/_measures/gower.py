@@ -1,0 +1,104 @@
+"""Gower's measure for mixed attributes. Every kind is the same term, with its own operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gpuprox._engine.measure import SEMIMETRIC, Context, Measure
+from gpuprox._measures.moments import Extremes, difference
+from gpuprox._measures.whitening import columns_where
+from gpuprox._types import Array, Namespace, listed
+
+KINDS = ("numeric", "ordinal", "nominal", "binary", "asymmetric", "ignore")
+_RANGED = ("numeric", "ordinal")
+
+
+def _term(xp: Namespace, a: Array, b: Array, *, _scale: Array, _floor: Array) -> tuple[Array, Array]:
+    # False for a missing value, an ignored column, and two absences of an asymmetric attribute.
+    comparable = a + b > _floor
+    apart = xp.abs(a - b) * _scale
+    return xp.where(comparable, xp.where(apart < 1, apart, 1), 0), comparable
+
+
+def _share(xp: Namespace, part: Array, compared: Array, least: Array) -> Array:
+    enough = compared >= least * (1 - 4 * float(xp.finfo(part.dtype).eps))
+    return xp.where(enough, xp.clip(part / compared, 0, 1), math.nan)
+
+
+def _check_overlap(*, min_overlap: float) -> None:
+    if not 0 <= min_overlap <= 1:
+        raise ValueError(f"min_overlap is a share of the weight, from 0 to 1, got {min_overlap}")
+
+
+def _kinds(context: Context, given: Any) -> list[str]:
+    kinds = context.by_column(given, "kinds", context.kinds)
+    for name, kind in zip(context.names, kinds):
+        if kind not in KINDS:
+            raise ValueError(f"kinds gives {kind!r} for column {name!r}: use one of {', '.join(map(repr, KINDS))}")
+    return kinds
+
+
+def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: Any = None) -> dict[str, Any]:
+    xp, names, declared = context.xp, context.names, _kinds(context, kinds)
+
+    def row(values: list[Any]) -> Array:
+        return xp.asarray([values], device=context.device, dtype=xp.bool if type(values[0]) is bool else context.wide)
+
+    extremes, ranged = context.summary(Extremes.of), row([kind in _RANGED for kind in declared])
+    empty = extremes.low > extremes.high
+    origin = xp.where(empty | ~ranged, xp.zeros_like(extremes.low), extremes.low)
+    observed = xp.where(empty | ~ranged, 0.0, difference(xp, extremes.high, origin))
+    given = context.by_column(ranges, "ranges", context.ranges)
+    stated = row([math.nan if size is None else context.size_of(size, name) for name, size in zip(names, given)])
+    spans = xp.where(xp.isnan(stated) | ~ranged, observed, stated)
+    if context.holds(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
+        raise ValueError(f"gower needs a finite range, which is lacking for {columns_where(xp, bad, names)}")
+    largest = float(xp.finfo(context.real).max)
+    return {
+        "kinds": dict(zip(names, declared)),
+        "ranges": spans[..., 0, :],
+        "_origin": origin,
+        "_presence": row([kind == "asymmetric" for kind in declared]),
+        # With no range, any difference at all reaches the cap.
+        "_scale": xp.where(spans > 1 / largest, 1 / xp.where(spans > 0, spans, 1.0), largest),
+        "_floor": row([{"asymmetric": 0.0, "ignore": math.inf}.get(kind, -math.inf) for kind in declared]),
+        "_counted": row([kind != "ignore" for kind in declared]),
+    }
+
+
+def _encode(xp: Namespace, rows: Array, *, _origin: Array, _presence: Array) -> Array:
+    rows = difference(xp, rows, _origin)
+    return xp.where(_presence, xp.abs(xp.sign(rows)), rows)
+
+
+def _warn_of_gaps(xp: Namespace, rows: Array, argument: str, *, _counted: Array, first: int) -> str | None:
+    gaps = xp.count_nonzero(xp.isnan(rows) & _counted, axis=-1)
+    sparse = xp.nonzero(xp.reshape(2 * gaps > xp.count_nonzero(_counted), (-1,)))[0]
+    if not sparse.shape[0]:
+        return None
+    named = listed("row", [first + int(k) for k in sparse[: min(6, sparse.shape[0])]])
+    return f"most values are missing in {named} of {argument}; such rows are near to everything, unless min_overlap is set"
+
+
+gower = Measure(
+    "gower",
+    fit=_fit,
+    encode=_encode,
+    check=_warn_of_gaps,
+    term=_term,
+    finish=lambda xp, apart, compared, *, min_overlap, width: _share(xp, apart, compared, min_overlap * width),
+    similarity=lambda xp, apart, compared, *, min_overlap, width: _share(
+        xp, compared - apart, compared, min_overlap * width
+    ),
+    parameters={"min_overlap": 0},
+    variant=_check_overlap,
+    grows=False,
+    reads="mixed",
+    accepts=frozenset({"w", "omit", "gaps"}),
+    formula="the mean over comparable attributes of |a − b| / range, or of a ≠ b",
+    bounds=(0, 1),
+    axioms=SEMIMETRIC,
+    invariances=frozenset({"common_shift", "common_scale"}),
+)

@@ -1,0 +1,70 @@
+"""Norms of the difference between two rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpuprox._engine.measure import METRIC, SEMIMETRIC, Measure
+from gpuprox._measures.shared import by_largest_difference
+from gpuprox._types import Array, Namespace
+
+_SHIFTS = frozenset({"common_shift"})
+
+
+def _squared_unit(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
+    a, b, unit, _ = by_largest_difference(xp, a, b, over)
+    return a, b, unit, unit**2
+
+
+euclidean = Measure(
+    "euclidean",
+    term=lambda xp, a, b: (a - b) ** 2,
+    finish=lambda xp, total: xp.sqrt(total),
+    rescale=by_largest_difference,
+    to_euclidean=lambda distance: distance,
+    aliases=("l2",),
+    formula="√Σ(a − b)²",
+    axioms=METRIC,
+    invariances=_SHIFTS,
+)
+
+sqeuclidean = Measure(
+    "sqeuclidean",
+    term=euclidean.term,
+    rescale=_squared_unit,
+    to_euclidean=lambda distance: distance**0.5,
+    formula="Σ(a − b)²",
+    axioms=SEMIMETRIC | {"identity"},
+    invariances=_SHIFTS,
+)
+
+cityblock = Measure(
+    "cityblock",
+    term=lambda xp, a, b: xp.abs(a - b),
+    aliases=("manhattan", "l1"),
+    formula="Σ|a − b|",
+    axioms=METRIC,
+    invariances=_SHIFTS,
+)
+
+chebyshev = Measure("chebyshev", cityblock.term, "max", formula="max |a − b|", axioms=METRIC, invariances=_SHIFTS)
+
+
+def _special_order(*, p: float) -> Measure | None:
+    if not p > 0:
+        raise ValueError(f"p must be greater than 0, got {p}")
+    return {1: cityblock, 2: euclidean, math.inf: chebyshev}.get(p)
+
+
+minkowski = Measure(
+    "minkowski",
+    term=lambda xp, a, b, *, p: xp.abs(a - b) ** p,
+    finish=lambda xp, total, *, p: total ** (1 / p),
+    parameters={"p": 2},
+    variant=_special_order,
+    rescale=by_largest_difference,
+    formula="(Σ|a − b|^p)^(1/p); a metric for p ≥ 1",
+    axioms=METRIC,
+    invariances=_SHIFTS,
+)

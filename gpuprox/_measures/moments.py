@@ -1,0 +1,119 @@
+"""Summaries of columns that can be taken a chunk of rows at a time, and then added."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from array_api_compat import array_namespace, device
+
+from gpuprox._types import Array, Namespace, widest_float
+
+
+def difference(xp: Namespace, values: Array, origin: Array) -> Array:
+    """values − origin in the widest float: exact for close values, even integers that no float holds."""
+    wide = widest_float(xp, device(values))
+    if all(xp.isdtype(a.dtype, "integral") and xp.iinfo(a.dtype).bits == 64 for a in (values, origin)):
+        high, low = (xp.astype(part(values), wide) - xp.astype(part(origin), wide) for part in (_high, _low))
+        return high * 2.0**32 + low
+    return xp.astype(values, wide, copy=False) - xp.astype(origin, wide, copy=False)
+
+
+def _high(integers: Array) -> Array:
+    return integers >> 32
+
+
+def _low(integers: Array) -> Array:
+    return integers & (2**32 - 1)
+
+
+@dataclass(frozen=True)
+class Extremes:
+    """Each column's least and greatest value, less NaN, as one row. With no values they are inf and −inf."""
+
+    low: Array
+    high: Array
+
+    @staticmethod
+    def of(xp: Namespace, rows: Array) -> Extremes:
+        rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
+        low, high = xp.min(rows, axis=-2, keepdims=True), xp.max(rows, axis=-2, keepdims=True)
+        if xp.isdtype(rows.dtype, "real floating"):
+            low = xp.min(xp.where(xp.isnan(rows), math.inf, rows), axis=-2, keepdims=True)
+            high = xp.max(xp.where(xp.isnan(rows), -math.inf, rows), axis=-2, keepdims=True)
+        return Extremes(low, high)
+
+    def __add__(self, other: Extremes) -> Extremes:
+        xp = array_namespace(self.low)
+        return Extremes(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean is `origin + unit·mean`, and `scatter` sums products of deviations, in units.
+
+    The origin is a value of the column, so a constant column has no scatter and a distant one loses nothing.
+    All but a full `scatter` have one row. Missing values are left out: by column, or by whole rows if `full`.
+    """
+
+    count: Array
+    origin: Array
+    unit: Array
+    mean: Array
+    scatter: Array
+    full: bool
+
+    @staticmethod
+    def of(xp: Namespace, rows: Array, full: bool) -> Moments:
+        missing = xp.isnan(rows)
+        missing = xp.any(missing, axis=-1, keepdims=True) if full else missing
+        origin = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
+        if xp.isdtype(rows.dtype, "real floating"):
+            origin = xp.max(xp.where(missing, -math.inf, rows), axis=-2, keepdims=True)
+            origin = xp.where(origin == -math.inf, 0.0, origin)
+        else:
+            origin = xp.max(origin, axis=-2, keepdims=True)
+        shifted = xp.where(missing, 0.0, difference(xp, rows, origin))
+        count = xp.sum(xp.astype(~missing, shifted.dtype), axis=-2, keepdims=True)
+        unit = -xp.min(shifted, axis=-2, keepdims=True)
+        shifted = shifted / xp.where(unit == 0, 1.0, unit)
+        mean = xp.sum(shifted, axis=-2, keepdims=True) / xp.clip(count, 1)
+        centred = xp.where(missing, 0.0, shifted - mean)
+        scatter = centred.mT @ centred if full else xp.sum(centred**2, axis=-2, keepdims=True)
+        return Moments(count, origin, unit, mean, scatter, full)
+
+    def _products(self, deviations: Array) -> Array:
+        return deviations.mT * deviations if self.full else deviations**2
+
+    def __add__(self, other: Moments) -> Moments:
+        xp, count = array_namespace(self.mean), self.count + other.count
+        origin = xp.where(self.count > 0, self.origin, other.origin)
+        gap = xp.where(other.count > 0, difference(xp, other.origin, origin), 0.0)
+        unit = xp.maximum(xp.maximum(self.unit, other.unit), xp.abs(gap))
+        first, second, gap = (size / xp.where(unit == 0, 1.0, unit) for size in (self.unit, other.unit, gap))
+        step, share = gap + other.mean * second - self.mean * first, other.count / xp.clip(count, 1)
+        scatter = self.scatter * self._products(first) + other.scatter * self._products(second)
+        scatter = scatter + self._products(step) * (self.count * share)
+        return Moments(count, origin, unit, self.mean * first + step * share, scatter, self.full)
+
+    @property
+    def centre(self) -> Array:
+        return array_namespace(self.mean).astype(self.origin, self.mean.dtype) + self.unit * self.mean
+
+    def centred(self, rows: Array) -> Array:
+        return difference(array_namespace(self.mean), rows, self.origin) - self.unit * self.mean
+
+    def covariance(self, ddof: int = 1) -> Array:
+        """The variances, or the whole matrix if `full`."""
+        return self.scatter / (self.count - ddof) * self._products(self.unit)
+
+    def deviation(self, ddof: int = 1) -> Array:
+        xp = array_namespace(self.mean)
+        squares = xp.linalg.diagonal(self.scatter)[..., None, :] if self.full else self.scatter
+        return self.unit * xp.sqrt(squares / (self.count - ddof))
+
+    def correlation(self) -> Array:
+        """With zeros for a constant column."""
+        xp = array_namespace(self.mean)
+        squares = xp.linalg.diagonal(self.scatter)[..., None, :]
+        return self.scatter / self._products(xp.sqrt(xp.where(squares == 0, 1.0, squares)))
