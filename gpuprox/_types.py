@@ -1,7 +1,29 @@
-"""Names for the objects of the array API standard, which has no static types of its own."""
+"""Names for the objects of the array API standard, which has no static types of its own, and facts about them."""
 
+from __future__ import annotations
+
+from functools import cache
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any
 Namespace: TypeAlias = Any
+
+
+@cache
+def _name(_: type, dtype: DType) -> str:
+    return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+
+
+def dtype_name(array: Array) -> str:
+    """As NumPy spells it, whatever the library."""
+    return _name(type(array), array.dtype)
+
+
+def widest_float(xp: Namespace, device: Any) -> DType:
+    return xp.__array_namespace_info__().dtypes(device=device, kind="real floating").get("float64", xp.float32)
+
+
+def real_name(arrays: tuple[Array, ...], widest: str = "float64") -> str:
+    """The dtype of results: float32 for floats that are no wider, and otherwise the widest float."""
+    return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest

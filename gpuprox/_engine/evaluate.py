@@ -80,6 +80,10 @@ class Evaluation:
 
     def _reduced(self, n: Node) -> Array:
         xp, terms = self.xp, self._terms(n.args[0])
+        if n.op == "common_bits":
+            shared = xp.ascontiguousarray(terms & self(n.args[1])).view(xp.uint8)
+            counts = xp.asarray([byte.bit_count() for byte in range(256)], dtype=xp.uint8, device=self.engine.device)
+            return xp.astype(xp.sum(counts[shared], axis=-1, keepdims=True), self.real)
         terms = xp.astype(terms, self.real, copy=False)
         if n.op == "max":
             return xp.max(terms, axis=-1, keepdims=True)

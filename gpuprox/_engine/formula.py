@@ -8,14 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._engine.graph import ONE, ZERO, Program, X, Y, is_symmetric, node, spreads_nan, substitute, walk
+from gpuprox._engine.graph import (
+    ZERO,
+    Node,
+    Program,
+    X,
+    Y,
+    is_symmetric,
+    node,
+    spreads_nan,
+    substitute,
+    walk,
+)
 from gpuprox._engine.measure import Measure, call
+from gpuprox._engine.over import HIGHEST_DOUBT, LOWEST_DOUBT, WIDTH, X_NOTE, Y_NOTE, Over, OverBits, OverStored
 from gpuprox._engine.trace import Symbol, Symbolic, TraceError, as_node, as_real, build
-
-# Scalars that every program may read; a measure's own parameters follow them.
-WIDTH, LOWEST_DOUBT, HIGHEST_DOUBT = (Symbol(node("scalar", value=k)) for k in range(3))
-# Beside a row: its count of set bits, or else 0; but NaN if it has a missing value.
-X_NOTE, Y_NOTE = Symbol(node("x_note", value=0)), Symbol(node("y_note", value=0))
 
 
 class Form(NamedTuple):
@@ -28,50 +35,8 @@ class Form(NamedTuple):
     columns: tuple[str, ...] = ()
     omit: bool = False
     packed: bool = False
+    sparse: bool = False
     gradients: bool = False
-
-
-class Over:
-    """Reductions over the attributes, under the weights and, where some are omitted, on those `present`."""
-
-    def __init__(self, xp: Symbolic, w: Symbol | None, present: Symbol | None = None) -> None:
-        self.xp, self.w, self.present = xp, w, present
-        self.width = WIDTH if present is None else self.sum(1)
-
-    def sum(self, term: Any) -> Symbol:
-        term = term if self.w is None else self.w * term
-        if self.present is not None:
-            term = self.xp.where(self.present, term, 0)
-        value = as_real(as_node(term))
-        return Symbol(node("sum", value)) if value.wide else WIDTH * term if value.op == "constant" else term
-
-    def max(self, term: Any) -> Symbol:
-        value = as_real(as_node(term))
-        for keep in (None if self.w is None else self.w > 0), self.present:
-            if keep is not None:
-                value = self.xp.where(keep, Symbol(value), 0 if value.op == "abs" else -np.inf).node
-        return Symbol(node("max", value) if value.wide else value)
-
-
-class OverBits(Over):
-    """A pair of bits has four states, so any sum follows from one popcount and the two row totals."""
-
-    def __init__(self, xp: Symbolic) -> None:
-        super().__init__(xp, None)
-        self.both = Symbol(node("common_bits", X, Y))
-
-    def _states(self, term: Any) -> list[tuple[Symbol, Symbol]]:
-        only_x, only_y = X_NOTE - self.both, Y_NOTE - self.both
-        neither = WIDTH - (X_NOTE + Y_NOTE - self.both)
-        counts = [(only_x, ONE, ZERO), (only_y, ZERO, ONE), (self.both, ONE, ONE), (neither, ZERO, ZERO)]
-        return [(n, Symbol(substitute(as_real(as_node(term)), {X: a, Y: b}, build))) for n, a, b in counts]
-
-    def sum(self, term: Any) -> Symbol:
-        parts = [n * value for n, value in self._states(term) if value.node is not ZERO]
-        return reduce(operator.add, parts, Symbol(ZERO))
-
-    def max(self, term: Any) -> Symbol:
-        return reduce(self.xp.maximum, [self.xp.where(n == 0, -np.inf, value) for n, value in self._states(term)])
 
 
 class Formula:
@@ -82,8 +47,8 @@ class Formula:
         self.named: dict[str, Any] = {name: Symbol(node("column", value=k)) for k, name in enumerate(form.columns)}
         for k, (name, value) in enumerate(form.parameters):
             self.named[name] = Symbol(node("scalar", value=3 + k)) if value is None else value
-        # Which attributes count then depends on both rows, or the rows are bits and cannot hold the result.
-        self.prepares_pairs = form.omit or form.packed
+        # Which attributes count then depends on both rows, or the rows are bits or sparse and cannot hold the result.
+        self.prepares_pairs = form.omit or form.packed or form.sparse
 
     def _program(self, *outputs: Any) -> Program:
         return Program(tuple(as_real(as_node(output)) for output in outputs), self.form.real, self.form.word)
@@ -98,9 +63,10 @@ class Formula:
     def note(self) -> Program | None:
         if self.form.packed:
             return self._program(Symbol(node("common_bits", X, X)))
-        if not self._drops_nan:
-            return None
-        return self._program(Symbol(node("sum", self.xp.where(self.xp.isnan(Symbol(X)), np.nan, 0).node)))
+        return self._program(self._nan_or_zero(X)) if self._drops_nan and not self.form.sparse else None
+
+    def _nan_or_zero(self, row: Node) -> Symbol:
+        return Symbol(node("sum", self.xp.where(self.xp.isnan(Symbol(row)), np.nan, 0).node))
 
     @cached_property
     def distance(self) -> Program:
@@ -127,29 +93,30 @@ class Formula:
         return self._program(self._over(None).max(self.xp.where(abs(a) > 0, -size, -np.inf)))
 
     @cached_property
-    def thresholded(self) -> tuple[Program, Program]:
-        """The distance where it is at most the last scalar, and where the similarity is at least that. Else NaN."""
-        threshold = Symbol(node("scalar", value=3 + len(self.form.parameters)))
-        distance, similarity = self._with_notes(self._values[0]), self._values[-1]
-        near = self.xp.where(distance <= threshold, distance, np.nan)
-        return self._program(near), self._program(self.xp.repair(similarity >= threshold, distance, np.nan))
+    def if_similar(self) -> Program:
+        """The distance where the similarity is at least one more scalar, and elsewhere NaN."""
+        similar = self._values[1] >= Symbol(node("scalar", value=3 + len(self.form.parameters)))
+        return self._program(self.xp.repair(similar, self._with_notes(self._values[0]), np.nan))
 
     @cached_property
     def _drops_nan(self) -> bool:
         """Whether a missing value could go unnoticed, as it does in a comparison."""
         if self.form.omit or (self.form.word != self.form.real and not self.form.packed):
             return False
-        if "gaps" in self.measure.accepts:
+        if "gaps" in self.measure.accepts or self.form.sparse:
             return True
         if self.form.packed:
             return not all(spreads_nan(value.node, n.node) for value in self._values for n in (X_NOTE, Y_NOTE))
         return not all(spreads_nan(value.node, leaf) for value in self._values for leaf in (X, Y))
 
     def _with_notes(self, value: Symbol) -> Symbol:
-        return self.xp.where(self.xp.isnan(X_NOTE + Y_NOTE), np.nan, value) if self._drops_nan else value
+        notes = self._nan_or_zero(X) + self._nan_or_zero(Y) if self.form.sparse else X_NOTE + Y_NOTE
+        return self.xp.where(self.xp.isnan(notes), np.nan, value) if self._drops_nan else value
 
     def _over(self, present: Symbol | None) -> Over:
-        return OverBits(self.xp) if self.form.packed else Over(self.xp, self.named.get("w"), present)
+        if self.form.packed:
+            return OverBits(self.xp)
+        return (OverStored if self.form.sparse else Over)(self.xp, self.named.get("w"), present)
 
     @cached_property
     def _values(self) -> list[Symbol]:
@@ -170,6 +137,9 @@ class Formula:
             a, b = (call(measure.prepare, self.named, xp, row, over) for row in (a, b))
         totals = self._totals(a, b, over)
         values = self._finish(totals, over)
+        if measure.prepare and self.form.sparse:  # a row that stores nothing can still be undefined
+            zeros = Symbol(substitute((a + b).node, {X: ZERO, Y: ZERO}, build))
+            values = [xp.where(xp.isnan(zeros), np.nan, value) for value in values]
         if measure.rescale and not self.form.packed:
             size = reduce(operator.add, map(abs, totals))
             doubt = reduce(operator.or_, [abs(total) == np.inf for total in totals], size == np.inf)

@@ -99,8 +99,21 @@ def narrow_inputs(roots: Iterable[Node]) -> list[Node]:
     return [n for n in walk(roots, lambda n: n.args if n.wide else ()) if not n.wide and n.op != "constant"]
 
 
+def sides(root: Node) -> set[str]:
+    """Which of the rows "x" and "y" a value depends on."""
+    return {n.op[0] for n in walk([root]) if n.op in _MIRRORED}
+
+
+def mirrored(root: Node) -> Node:
+    """The same value with the two rows exchanged."""
+    done: dict[Node, Node] = {}
+    for n in walk([root]):
+        done[n] = node(_MIRRORED.get(n.op, n.op), *(done[arg] for arg in n.args), value=n.value)
+    return done[root]
+
+
 def substitute(root: Node, values: Mapping[Node, Node], build: Callable[..., Node]) -> Node:
-    """`root` with some leaves replaced. Reductions keep their own leaves."""
+    """`root` with some nodes replaced. Reductions keep their own leaves."""
     done = dict(values)
     for current in walk([root], lambda n: () if n.op in REDUCTIONS else n.args):
         if current not in done:

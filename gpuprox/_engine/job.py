@@ -17,16 +17,31 @@ if TYPE_CHECKING:
     from gpuprox._engine.graph import Program
 
 DEFAULT_MEMORY = 256 * 2**20
+NO_SKIP = -(2**62)  # a diagonal that no matrix has
+
+
+class Csr:
+    """Sparse rows, with each row's columns in order. Places and columns are 64-bit."""
+
+    def __init__(self, data: Array, columns: Array, starts: Array, width: int) -> None:
+        self.data, self.columns, self.starts = data, columns, starts
+        self.shape, self.itemsize = (starts.shape[0] - 1, width), data.itemsize
+
+    def __getitem__(self, key: tuple[Any, slice, slice]) -> Csr:
+        return Csr(self.data, self.columns, self.starts[key[1].start : key[1].stop + 1], self.shape[1])
 
 
 class Rows(NamedTuple):
-    values: Array  # (..., n, width), in C order
+    values: Array  # (..., n, width) in C order, or a `Csr`
     notes: Array | None = None  # (..., n, k)
 
     def __call__(self, start: int, stop: int) -> Rows:
         """A range of the rows."""
         stop = min(stop, self.count)
         return Rows(self.values[..., start:stop, :], None if self.notes is None else self.notes[..., start:stop, :])
+
+    def contiguous(self, xp: Any) -> Rows:
+        return Rows(*(None if part is None else xp.ascontiguousarray(part) for part in self))
 
     @property
     def count(self) -> int:
@@ -66,7 +81,16 @@ class Tally:
 class Limits(NamedTuple):
     memory: int = DEFAULT_MEMORY
     threads: int | None = None
+    progress: bool = False
     advance: Callable[[int], Any] | None = None  # told of each number of pairs done
+
+
+class Screen(NamedTuple):
+    """Says that a search may prune by the Euclidean distance of the rows."""
+
+    to_euclidean: Callable[[Array], Array]
+    reach: float  # no pair is wanted beyond this distance
+    cache: dict[str, Any] | None  # kept with y, if y is
 
 
 class Job(NamedTuple):
@@ -77,6 +101,7 @@ class Job(NamedTuple):
     scalars: tuple[float, ...] = ()
     limits: Limits = Limits()
     mirrored: bool = False  # x is y and the program is symmetric
+    screen: Screen | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -102,15 +127,16 @@ def free_host_bytes() -> float:
     return psutil.virtual_memory().available
 
 
-def ensure_room(engine: Any, size: int, what: str, advice: str) -> None:
-    """Refuse at once to make an array that cannot fit."""
-    if size > DEFAULT_MEMORY and size > (free := engine.free_bytes()):
-        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free: {advice}")
+def ensure_room(engine: Any, size: int, shape: tuple[int, ...], advice: str) -> None:
+    """Refuse at once to make a result that cannot fit: on the engine's device, or with no engine on the host."""
+    if size > DEFAULT_MEMORY and size > (free := engine.free_bytes() if engine else free_host_bytes()):
+        sizes = f"needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free"
+        raise MemoryError(f"a result of shape {shape} {sizes}: {advice}")
 
 
 @contextmanager
-def progress_bar(limits: Limits, total: int, shown: bool) -> Iterator[Limits]:
-    if not shown:
+def progress_bar(limits: Limits, total: int) -> Iterator[Limits]:
+    if not limits.progress:
         yield limits
         return
     from tqdm.auto import tqdm

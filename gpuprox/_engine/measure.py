@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from functools import cache
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 Hook = Callable[..., Any]
@@ -51,12 +52,15 @@ class Measure:
 
     variant: Hook | None = None
     """Checks the parameters, and may name another measure that serves those values."""
+    summarize: Hook | None = None
+    """`(xp, rows)` gives a summary of some rows of the reference. Summaries add up."""
     fit: Hook | None = None
-    """`(xp, reference, names, *, options)` gives named arrays, which the other functions may ask for."""
+    """`(context, *, options)` gives named values, which the other functions may ask for. `Reference` shows those
+    with no leading underscore. A traced function may ask for an array of one row."""
     encode: Hook | None = None
     """`(xp, rows)` maps rows by array operations that cannot be traced, such as sorting."""
     check: Hook | None = None
-    """`(xp, rows, argument)` raises, or returns a warning, for rows outside the measure's domain."""
+    """`(xp, rows, argument)` raises for rows outside the domain, or gives a warning and a mask of its rows."""
     rescale: Hook | None = None
     """`(xp, a, b, over)` gives rows whose totals cannot overflow or underflow, and the factor to put back."""
     reads: Literal["numbers", "presence", "codes", "mixed"] = "numbers"
@@ -65,8 +69,8 @@ class Measure:
     """Which of "w", "omit", "sparse" and "bits" apply. With "gaps", the term handles missing values itself."""
     undefined: str = ""
     """The rows for which `prepare` gives NaN, in words."""
-    from_euclidean: Hook | None = None
-    """`(xp, distance)` gives the measure from the Euclidean distance of prepared rows, if it rises with that."""
+    to_euclidean: Hook | None = None
+    """For a measure that rises with the Euclidean distance of prepared rows, that distance from the measure."""
 
     aliases: tuple[str, ...] = ()
     formula: str = ""
@@ -85,21 +89,33 @@ class Measure:
     def __repr__(self) -> str:
         return f"<Measure {self.name}{': ' if self.formula else ''}{self.formula}>"
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # the functions are usually lambdas
+
+        return _restore, (cloudpickle.dumps({f.name: getattr(self, f.name) for f in fields(self)}),)
+
+    @cached_property
     def options(self) -> tuple[str, ...]:
         """The keywords that this measure takes beyond those that all do."""
         return (*sorted(self.accepts & {"w", "bits"}), *self.parameters, *(keywords(self.fit) if self.fit else ()))
+
+
+def _restore(pickled: bytes) -> Measure:
+    return Measure(**pickle.loads(pickled))
 
 
 SEMIMETRIC = frozenset({"nonnegative", "zero_diagonal", "symmetric"})
 METRIC = SEMIMETRIC | {"identity", "triangle"}
 
 
-@cache
+@lru_cache(maxsize=1024)
 def keywords(hook: Hook) -> tuple[str, ...]:
-    return tuple(p.name for p in inspect.signature(hook).parameters.values() if p.kind is p.KEYWORD_ONLY)
+    """The keyword-only arguments of a function, with "**" if it takes any."""
+    parameters = inspect.signature(hook).parameters.values()
+    return tuple(p.name if p.kind is p.KEYWORD_ONLY else "**" for p in parameters if p.kind >= p.KEYWORD_ONLY)
 
 
 def call(hook: Hook, available: Mapping[str, Any], *args: Any) -> Any:
     """Call a measure's function with the keywords that it asks for."""
-    return hook(*args, **{name: available[name] for name in keywords(hook) if name in available})
+    wanted = keywords(hook)
+    return hook(*args, **(available if "**" in wanted else {k: available[k] for k in wanted if k in available}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,23 @@ class Portable:
     def arange(self, *bounds: int) -> Array:
         return self.xp.arange(*bounds, dtype=self.index, device=self.device)
 
+    def dense(self, array: Array, word: str) -> Array:
+        """The array as programs read it."""
+        return self.xp.astype(array, getattr(self.xp, word), copy=False)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Where arrays for this engine's device can be made."""
+        return nullcontext()
+
+    def with_diagonal(self, block: Array, offset: int, value: float) -> Array:
+        """Set the entries (i, i + offset), in place if the library allows."""
+        n, m = block.shape[-2:]
+        if hasattr(block, "flags"):
+            places = self.arange(max(0, -offset), max(0, -offset, min(n, m - offset)))
+            block[..., places, places + offset] = value
+            return block
+        return self.xp.where(self.arange(offset, n + offset)[:, None] == self.arange(m), value, block)
+
     def _room(self, job: Job, item: int) -> float:
         """How many items of this many numbers a block may hold. A compiler plans its own memory."""
         if not self.eager:
@@ -66,7 +84,10 @@ class Portable:
             value = Evaluation(self, real, job.scalars, dict(zip(operands, arrays)))
             with np.errstate(all="ignore"):  # for libraries built on NumPy
                 results = [self.xp.astype(value(output), real, copy=False) for output in job.program.outputs]
-            return [self.xp.broadcast_to(result, (*shape, result.shape[-1] if result.ndim else 1)) for result in results]
+            return [
+                r if r.shape[:-1] == shape else r + self.xp.zeros((*shape, 1), dtype=real, device=self.device)
+                for r in results
+            ]
 
         return (partial(self.recompute, compute) if self.recompute and crossed else compute)(*operands.values())
 
@@ -75,6 +96,8 @@ class Portable:
         xp, parts, start = self.xp, iter(parts), 0
         for part in parts:
             if out is None:
+                if part.shape[axis] == length:
+                    return part
                 shape = list(part.shape)
                 shape[axis] = length
                 if self.gradients or not self.eager or not is_writeable_array(xp.empty_like(part)):
@@ -155,16 +178,17 @@ class Portable:
             parts.append((rows + start, columns, band[hits]))
         return Found(*map(self.xp.concat, zip(*parts)))
 
-    def ordered(self, found: Found, count: int, most: int | None, limits: Limits) -> tuple[Array, Array, Array]:
-        """The values and columns of each row's nearest `most`, in order, and where each row starts."""
+    def ordered(self, found: Found, count: int, limits: Limits) -> tuple[Array, Array, Array]:
+        """The values and columns of each row's pairs, in order, and where each row starts."""
         xp, order = self.xp, self.xp.argsort(found.columns, stable=True)
         for key in (found.values, found.rows):
             order = xp.take(order, xp.argsort(xp.take(key, order), stable=True))
         rows = xp.astype(xp.take(found.rows, order), self.index, copy=False)
-        if most is not None:
-            kept = self.arange(rows.shape[0]) - xp.searchsorted(rows, rows) < most
-            rows, order = rows[kept], order[kept]
-        return xp.take(found.values, order), xp.take(found.columns, order), xp.searchsorted(rows, self.arange(count + 1))
+        return (
+            xp.take(found.values, order),
+            xp.take(found.columns, order),
+            xp.searchsorted(rows, self.arange(count + 1)),
+        )
 
 
 def smallest(xp: Namespace, values: Array, k: int) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpuprox._engine.graph import COMPARISONS, LOGICAL, ONE, ZERO, Node, constant, node
+from gpuprox._engine.graph import COMPARISONS, LOGICAL, ONE, ZERO, Node, constant, node, substitute
 
 # Functions that each target takes from its mathematics library, under the same name.
 LIBRARY = frozenset(
@@ -82,6 +82,16 @@ def build(op: str, *args: Node) -> Node:
     elif (op, first) in (("multiply", ONE), ("add", ZERO)):
         return last
     return node(op, *map(as_real, args))
+
+
+def at_zero(root: Node, *leaves: Node) -> Node:
+    """A term where these rows hold 0. Other values are taken to be finite, so that products with it vanish."""
+
+    def simplified(op: str, *args: Node) -> Node:
+        vanishes = (op == "multiply" and ZERO in args) or (op == "divide" and args[0] is ZERO and args[1] is not ZERO)
+        return ZERO if vanishes or (op == "where" and args[1] is args[2] is ZERO) else build(op, *args)
+
+    return substitute(root, dict.fromkeys(leaves, ZERO), simplified)
 
 
 def _apply(op: str, *args: Any) -> Symbol:

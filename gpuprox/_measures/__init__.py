@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
 from typing import Any
 
 from gpuprox._engine.measure import Measure
 from gpuprox._measures import binary, counts, fitted, geographic, gower, inner, minkowski
+from gpuprox._messages import suggestion
 
 CATALOGUE = {
     measure.name: measure
@@ -35,6 +35,5 @@ def find_measure(metric: Any) -> Measure:
         raise TypeError(f"metric must be a name or a gpuprox.Measure, got {metric!r}: declare a function as a Measure")
     if found := _BY_NAME.get(metric.lower()):
         return found
-    nearest = get_close_matches(metric.lower(), _BY_NAME, n=1, cutoff=0.4)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    hint = suggestion(metric.lower(), _BY_NAME)
     raise ValueError(f"unknown metric {metric!r}: {hint}gpuprox.measures() lists them all")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gpuprox._engine.measure import Context, Measure
+from gpuprox._engine.context import Context
+from gpuprox._engine.measure import Measure
+from gpuprox._exact import difference
 from gpuprox._measures import whitening
 from gpuprox._measures.minkowski import euclidean, sqeuclidean
 from gpuprox._measures.moments import Moments
@@ -18,13 +21,13 @@ _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
 def _fit_variances(context: Context, *, V: Any = None) -> dict[str, Any]:
     xp, names = context.xp, context.names
     if V is None:
-        moments = context.summary(Moments.of, full=False)
+        moments = context.summary()
         if context.holds(xp.any(moments.count < 2)):
             raise ValueError("too few rows: seuclidean needs at least 2 values in each reference column, or else V")
         variance, deviation = moments.covariance(), moments.deviation()
     else:
         variance = xp.astype(context.per_column(V, "V"), context.wide)[None, :]
-        deviation = xp.sqrt(xp.clip(variance, 0))
+        deviation = xp.sqrt(xp.clip(variance, min=0))
     if context.holds(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
         raise ValueError(
             f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
@@ -40,6 +43,7 @@ def _by_largest_standardized(xp: Namespace, a: Array, b: Array, over: Any, *, _s
 
 seuclidean = Measure(
     "seuclidean",
+    summarize=partial(Moments.of, full=False),
     fit=_fit_variances,
     term=lambda xp, a, b, *, _scale: ((a - b) * _scale) ** 2,
     finish=euclidean.finish,
@@ -50,29 +54,38 @@ seuclidean = Measure(
 )
 
 
-def _fit_covariance(context: Context, *, VI: Any = None, cov: Any = None, allow_singular: bool = False) -> dict[str, Any]:
+def _fit_covariance(
+    context: Context, *, VI: Any = None, cov: Any = None, allow_singular: bool = False
+) -> dict[str, Any]:
     if VI is not None and cov is not None:
         raise ValueError("give VI or cov, not both")
-    if VI is None and cov is None:
-        moments = context.summary(Moments.of, full=True)
-        standardized = whitening.standardize_moments(context, moments, allow_singular)
-        shown = {"covariance": moments.covariance(), "mean": moments.centre[..., 0, :]}
-        return shown | {"_centred": moments.centred, "_whitening": whitening.from_covariance(context, standardized, allow_singular)}
-    if VI is None:
-        matrix = whitening.from_covariance(context, whitening.standardize_given(context, cov, "cov"), allow_singular)
+    xp, moments = context.xp, context.summary()
+    fitted = {"mean": moments.centre[..., 0, :]}
+    # Any origin gives the same distances, and one among the rows gives them most exactly.
+    for name, part in (("_origin", moments.origin), ("_offset", moments.unit * moments.mean)):
+        fitted[name] = xp.where(xp.isfinite(part), part, xp.zeros_like(part))
+    if VI is not None:
+        return fitted | {
+            "_whitening": whitening.from_precision(context, whitening.standardize_given(context, VI, "VI"))
+        }
+    if cov is None:
+        covariance, standardized = moments.covariance(), whitening.standardize_moments(context, moments, allow_singular)
     else:
-        matrix = whitening.from_precision(context, whitening.standardize_given(context, VI, "VI"))
-    shown = {} if cov is None else {"covariance": context.operand(cov, "cov")}
-    return shown | {"_centred": context.summary(Moments.of, full=False).centred, "_whitening": matrix}
+        covariance, standardized = context.operand(cov, "cov"), whitening.standardize_given(context, cov, "cov")
+    return fitted | {
+        "covariance": covariance,
+        "_whitening": whitening.from_covariance(context, standardized, allow_singular),
+    }
 
 
 def _whiten(
-    xp: Namespace, rows: Array, *, _centred: Callable[..., Array], _whitening: Array, product: Callable[..., Array]
+    xp: Namespace, rows: Array, *, _origin: Array, _offset: Array, _whitening: Array, product: Callable[..., Array]
 ) -> Array:
-    return product(_centred(rows), _whitening.mT)
+    return product(difference(xp, rows, _origin) - _offset, _whitening.mT)
 
 
 _WHITENED: dict[str, Any] = {
+    "summarize": partial(Moments.of, full=True),
     "fit": _fit_covariance,
     "encode": _whiten,
     "accepts": frozenset(),

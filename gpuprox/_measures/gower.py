@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
-from gpuprox._engine.measure import SEMIMETRIC, Context, Measure
-from gpuprox._measures.moments import Extremes, difference
+from gpuprox._engine.context import Context
+from gpuprox._engine.measure import SEMIMETRIC, Measure
+from gpuprox._exact import difference
+from gpuprox._measures.moments import Extremes
 from gpuprox._measures.whitening import columns_where
-from gpuprox._types import Array, Namespace, listed
+from gpuprox._types import Array, Namespace
 
 KINDS = ("numeric", "ordinal", "nominal", "binary", "asymmetric", "ignore")
 _RANGED = ("numeric", "ordinal")
 
 
 def _term(xp: Namespace, a: Array, b: Array, *, _scale: Array, _floor: Array) -> tuple[Array, Array]:
-    # False for a missing value, an ignored column, and two absences of an asymmetric attribute.
+    # False for a missing value, and for two absences of an asymmetric attribute.
     comparable = a + b > _floor
     apart = xp.abs(a - b) * _scale
     return xp.where(comparable, xp.where(apart < 1, apart, 1), 0), comparable
@@ -40,32 +43,41 @@ def _kinds(context: Context, given: Any) -> list[str]:
     return kinds
 
 
+def _span(size: Any) -> float:
+    """A range given as a number, a duration, or its two ends."""
+    size = size[1] - size[0] if isinstance(size, tuple | list) else size
+    return size.total_seconds() if isinstance(size, timedelta) else float(size)
+
+
 def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: Any = None) -> dict[str, Any]:
     xp, names, declared = context.xp, context.names, _kinds(context, kinds)
 
     def row(values: list[Any]) -> Array:
         return xp.asarray([values], device=context.device, dtype=xp.bool if type(values[0]) is bool else context.wide)
 
-    extremes, ranged = context.summary(Extremes.of), row([kind in _RANGED for kind in declared])
+    extremes, ranged = context.summary(), row([kind in _RANGED for kind in declared])
     empty = extremes.low > extremes.high
-    origin = xp.where(empty | ~ranged, xp.zeros_like(extremes.low), extremes.low)
+    whole = xp.isdtype(extremes.low.dtype, "integral")
+    shifted = row([kind in _RANGED or (whole and kind == "nominal") for kind in declared])
+    origin = xp.where(shifted & ~empty, extremes.low, xp.zeros_like(extremes.low))
     observed = xp.where(empty | ~ranged, 0.0, difference(xp, extremes.high, origin))
     given = context.by_column(ranges, "ranges", context.ranges)
-    stated = row([math.nan if size is None else context.size_of(size, name) for name, size in zip(names, given)])
+    stated = row([math.nan if size is None else _span(size) for size in given])
     spans = xp.where(xp.isnan(stated) | ~ranged, observed, stated)
     if context.holds(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
         raise ValueError(f"gower needs a finite range, which is lacking for {columns_where(xp, bad, names)}")
     largest = float(xp.finfo(context.real).max)
-    return {
+    fitted = {
         "kinds": dict(zip(names, declared)),
         "ranges": spans[..., 0, :],
         "_origin": origin,
         "_presence": row([kind == "asymmetric" for kind in declared]),
         # With no range, any difference at all reaches the cap.
         "_scale": xp.where(spans > 1 / largest, 1 / xp.where(spans > 0, spans, 1.0), largest),
-        "_floor": row([{"asymmetric": 0.0, "ignore": math.inf}.get(kind, -math.inf) for kind in declared]),
+        "_floor": row([0.0 if kind == "asymmetric" else -math.inf for kind in declared]),
         "_counted": row([kind != "ignore" for kind in declared]),
     }
+    return fitted | ({"_weights": row([float(kind != "ignore") for kind in declared])} if "ignore" in declared else {})
 
 
 def _encode(xp: Namespace, rows: Array, *, _origin: Array, _presence: Array) -> Array:
@@ -73,20 +85,18 @@ def _encode(xp: Namespace, rows: Array, *, _origin: Array, _presence: Array) -> 
     return xp.where(_presence, xp.abs(xp.sign(rows)), rows)
 
 
-def _warn_of_gaps(xp: Namespace, rows: Array, argument: str, *, _counted: Array, first: int) -> str | None:
+def _mostly_missing(xp: Namespace, rows: Array, argument: str, *, _counted: Array) -> tuple[str, Array]:
     gaps = xp.count_nonzero(xp.isnan(rows) & _counted, axis=-1)
-    sparse = xp.nonzero(xp.reshape(2 * gaps > xp.count_nonzero(_counted), (-1,)))[0]
-    if not sparse.shape[0]:
-        return None
-    named = listed("row", [first + int(k) for k in sparse[: min(6, sparse.shape[0])]])
-    return f"most values are missing in {named} of {argument}; such rows are near to everything, unless min_overlap is set"
+    message = "rows that are mostly missing are near to everything, unless min_overlap is set"
+    return message, 2 * gaps > xp.count_nonzero(_counted)
 
 
 gower = Measure(
     "gower",
+    summarize=Extremes.of,
     fit=_fit,
     encode=_encode,
-    check=_warn_of_gaps,
+    check=_mostly_missing,
     term=_term,
     finish=lambda xp, apart, compared, *, min_overlap, width: _share(xp, apart, compared, min_overlap * width),
     similarity=lambda xp, apart, compared, *, min_overlap, width: _share(

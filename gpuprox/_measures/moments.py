@@ -5,26 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
-from gpuprox._types import Array, Namespace, widest_float
-
-
-def difference(xp: Namespace, values: Array, origin: Array) -> Array:
-    """values − origin in the widest float: exact for close values, even integers that no float holds."""
-    wide = widest_float(xp, device(values))
-    if all(xp.isdtype(a.dtype, "integral") and xp.iinfo(a.dtype).bits == 64 for a in (values, origin)):
-        high, low = (xp.astype(part(values), wide) - xp.astype(part(origin), wide) for part in (_high, _low))
-        return high * 2.0**32 + low
-    return xp.astype(values, wide, copy=False) - xp.astype(origin, wide, copy=False)
-
-
-def _high(integers: Array) -> Array:
-    return integers >> 32
-
-
-def _low(integers: Array) -> Array:
-    return integers & (2**32 - 1)
+from gpuprox._exact import difference
+from gpuprox._types import Array, Namespace
 
 
 @dataclass(frozen=True)
@@ -77,7 +61,7 @@ class Moments:
         count = xp.sum(xp.astype(~missing, shifted.dtype), axis=-2, keepdims=True)
         unit = -xp.min(shifted, axis=-2, keepdims=True)
         shifted = shifted / xp.where(unit == 0, 1.0, unit)
-        mean = xp.sum(shifted, axis=-2, keepdims=True) / xp.clip(count, 1)
+        mean = xp.sum(shifted, axis=-2, keepdims=True) / xp.clip(count, min=1)
         centred = xp.where(missing, 0.0, shifted - mean)
         scatter = centred.mT @ centred if full else xp.sum(centred**2, axis=-2, keepdims=True)
         return Moments(count, origin, unit, mean, scatter, full)
@@ -91,7 +75,7 @@ class Moments:
         gap = xp.where(other.count > 0, difference(xp, other.origin, origin), 0.0)
         unit = xp.maximum(xp.maximum(self.unit, other.unit), xp.abs(gap))
         first, second, gap = (size / xp.where(unit == 0, 1.0, unit) for size in (self.unit, other.unit, gap))
-        step, share = gap + other.mean * second - self.mean * first, other.count / xp.clip(count, 1)
+        step, share = gap + other.mean * second - self.mean * first, other.count / xp.clip(count, min=1)
         scatter = self.scatter * self._products(first) + other.scatter * self._products(second)
         scatter = scatter + self._products(step) * (self.count * share)
         return Moments(count, origin, unit, self.mean * first + step * share, scatter, self.full)

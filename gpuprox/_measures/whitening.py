@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from array_api_compat import device
-
-from gpuprox._engine.measure import Context
+from gpuprox._engine.context import Context
 from gpuprox._measures.moments import Moments
-from gpuprox._types import Array, Namespace, listed
+from gpuprox._messages import listed
+from gpuprox._types import Array, Namespace
 
 _INVOLVED = 1e-3  # a column's least part in a dependency, for it to be named
 
@@ -58,7 +57,9 @@ def standardize_moments(context: Context, moments: Moments, allow_singular: bool
             f"got {int(xp.min(moments.count))}{advice}"
         )
     if context.holds(xp.any(~xp.isfinite(moments.mean))):
-        raise ValueError(f"a covariance needs finite values, but inf is in {columns_where(xp, ~xp.isfinite(moments.mean), context.names)}")
+        raise ValueError(
+            f"a covariance needs finite values, but inf is in {columns_where(xp, ~xp.isfinite(moments.mean), context.names)}"
+        )
     # A dependency among float32 columns holds only to their rounding, which enters a variance squared.
     given = moments.origin.dtype if xp.isdtype(moments.origin.dtype, "real floating") else context.wide
     noise = 4 * width * float(xp.finfo(context.wide).eps) + (16 * float(xp.finfo(given).eps)) ** 2
@@ -74,7 +75,7 @@ def _spectrum(context: Context, matrix: Standardized, argument: str) -> tuple[Ar
 
 def from_precision(context: Context, precision: Standardized) -> Array:
     values, vectors = _spectrum(context, precision, "VI")
-    return precision.scale.mT * vectors * context.xp.sqrt(context.xp.clip(values, 0))
+    return precision.scale.mT * vectors * context.xp.sqrt(context.xp.clip(values, min=0))
 
 
 def from_covariance(context: Context, covariance: Standardized, allow_singular: bool, argument: str = "cov") -> Array:
@@ -89,7 +90,6 @@ def from_covariance(context: Context, covariance: Standardized, allow_singular: 
             "drop one, or pass allow_singular=True to measure within the data's subspace"
         )
     # Far enough above the noise that rounding of rows within the subspace adds nothing.
-    floor = covariance.noise**0.5 / 100 if allow_singular else math.nan
-    floor = xp.asarray(max(floor, covariance.noise), dtype=values.dtype, device=device(values))
+    floor = max(covariance.noise**0.5 / 100, covariance.noise)
     scale = xp.where(covariance.scale == 0, covariance.noise**0.5, covariance.scale)
     return vectors / xp.sqrt(xp.where(flat, floor, values)) / scale.mT

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from gpuprox._engine.cpu import kernels, sinks
-from gpuprox._engine.cpu.frame import NO_SKIP, Step
+from gpuprox._engine.cpu import kernels, screening, sinks
+from gpuprox._engine.cpu.frame import Step
 from gpuprox._engine.cpu.heaps import Heaps
 from gpuprox._engine.cpu.launch import Launch, address, grid_tasks
-from gpuprox._engine.job import Found, Job, Limits, Rows, Tally, free_host_bytes
+from gpuprox._engine.cpu.lower import Across
+from gpuprox._engine.cpu.sparse import SparseLaunch
+from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally
+from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
 
 _LEAST_MIRRORED_COST = 96  # below this, measuring a pair again is quicker than copying it
 
 
-class Cpu:
-    """Every method takes rows in C order."""
+def _launch(job: Job) -> Launch:
+    return SparseLaunch(job) if type(job.x.values) is Csr else Launch(job)
 
-    xp = np
-    device = "cpu"
+
+class Cpu(Portable):
     packs_bits = True
-    eager = True
-    gradients = False
-    launch = Launch
 
-    def free_bytes(self) -> float:
-        return free_host_bytes()
+    def __init__(self) -> None:
+        super().__init__(np, "cpu", on_host=True)
+
+    def dense(self, array: Array, word: str) -> Array:
+        if array.dtype == word and array.flags.c_contiguous:
+            return array
+        with np.errstate(over="ignore"):
+            return array.astype(word, order="C")
 
     def matrix(self, job: Job, out: Array | None = None) -> Array:
         """`out` may have any strides but the last."""
-        launch = self.launch(job)
+        launch = _launch(job)
         if out is None:
             out = np.empty((*launch.batch, launch.n, launch.m), launch.real)
         if out.size:
@@ -41,7 +48,7 @@ class Cpu:
         return out
 
     def condensed(self, job: Job, out: Array | None = None) -> Array:
-        launch = self.launch(job)
+        launch = _launch(job)
         if out is None:
             out = np.empty((*launch.batch, launch.n * (launch.n - 1) // 2), launch.real)
         if out.size:
@@ -49,51 +56,60 @@ class Cpu:
         return out
 
     def pairs(self, job: Job, i: Array | None = None, j: Array | None = None) -> Array:
-        """Row i[p] of x against row j[p] of y, for each p. With no list, p itself."""
-        launch = self.launch(job)
+        launch = _launch(job)
         count = launch.n if i is None else len(i)
         out = np.empty((*launch.batch, count), launch.real)
-        kernel = kernels.pairs(job.program, launch.along, launch.target)
-        scratch = 0 if launch.along else 2 * launch.lanes * launch.row_bytes
-        launch.run_list(kernel, count, scratch, out=address(out), batch_stride=count, x_index=address(i), y_index=address(j))
+        kernel = kernels.pairs(job.program, launch.kind, launch.target)
+        scratch = 2 * launch.lanes * launch.row_bytes if launch.kind is Across else 0
+        launch.run_list(
+            kernel, count, scratch, out=address(out), batch_stride=count, x_index=address(i), y_index=address(j)
+        )
         return out
 
     def rows(self, job: Job, index: Array | None = None, into: Array | None = None) -> Rows:
         """Map the rows of x, or those listed, to new values and notes. `into` takes the values, in its own dtype."""
-        launch, wide = self.launch(job), sum(output.wide for output in job.program.outputs)
-        shape = (*launch.batch, launch.n if index is None else len(index))
-        values = np.empty((*shape, launch.width * wide), launch.real) if into is None else into
-        notes = np.empty((*shape, len(job.program.outputs) - wide), launch.real)
-        kernel = kernels.rows(job.program, values.dtype.name, launch.target)
-        places = {"out": address(values), "second_out": address(notes), "x_index": address(index)}
-        launch.run_list(kernel, shape[-1], 0, stride=values.shape[-1], batch_stride=shape[-1], **places)
-        return Rows(values, notes)
+        return _launch(job).map_rows(index, into)
 
     def nearest(self, job: Job, k: int, skip: int | None) -> tuple[Array, Array]:
-        """Each row's k nearest, in order. An empty place has the distance NaN."""
-        launch = self.launch(job)
+        shape = (*job.batch, job.x.count, k)
+        heaps = Heaps(k * np.arange(math.prod(shape[:-1]) + 1), job.program.real)
+        if screening.suits(job, k):
+            screening.Screening(self, job, skip).nearest(heaps, k)
+        else:
+            self.offer(job, heaps, k, skip)
+        distances, indices = heaps.in_order(job.limits)
+        return distances.reshape(shape), indices.reshape(shape)
+
+    def offer(self, job: Job, heaps: Heaps, k: int, skip: int | None, index: Array | None = None) -> None:
+        """Offer the rows of y to the heaps: all, or those in an ascending list."""
+        launch, tasks = _launch(job), []
+        launch.m = launch.m if index is None else len(index)
         split = launch.choose_grid(sinks.nearest)
-        starts, tasks = k * np.arange(launch.batches * launch.n + 1), []
-        heaps = [Heaps(starts, job.program.real) for _ in split.parts]
-        for part, own in zip(split.parts, heaps):
+        others = [Heaps(heaps.starts, job.program.real) for _ in split.parts[1:]]  # no two threads share one
+        for part, own in zip(split.parts, [heaps, *others]):
             fields = address(own.distances), k, 0, address(own.indices), 0, NO_SKIP if skip is None else skip
-            tasks += grid_tasks(split._replace(parts=[part]), *fields)
+            tasks += grid_tasks(split._replace(parts=[part]), *fields, y_index=address(index))
         launch.run(tasks)
-        for other in heaps[1:]:
-            heaps[0].add(Found(np.arange(other.indices.size) // k, other.indices, other.distances))
-        distances, indices = heaps[0].in_order(job.limits)
-        return distances.reshape(*launch.batch, launch.n, k), indices.reshape(*launch.batch, launch.n, k)
+        for other in others:
+            heaps.add(Found(np.arange(other.indices.size) // k, other.indices, other.distances))
 
     def within(self, job: Job, bounds: Array, skip: int | None, tally: Tally) -> Found:
-        """The pairs whose value is at most their row's bound, in no order."""
-        launch, parts = self.launch(job), []
-        capacity = 2**14
+        if screening.suits(job, 0):
+            return screening.Screening(self, job, skip).within(bounds, tally)
+        return self.listed_within(job, bounds, skip, tally)
+
+    def listed_within(
+        self, job: Job, bounds: Array, skip: int | None, tally: Tally, index: Array | None = None
+    ) -> Found:
+        launch, capacity = _launch(job), 2**12
+        launch.m = launch.m if index is None else len(index)
+        parts = [[np.empty(0, dtype) for dtype in (np.int64, np.int64, launch.real)]]
 
         def perform(call: Callable[[Step], None], step: Step) -> None:
             nonlocal capacity
             room, count = -1, capacity
             while count > room:
-                room = count
+                room = count + 2 * launch.lanes
                 places, values = np.empty(1 + 2 * room, np.int64), np.empty(room, launch.real)
                 places[0] = 0
                 call(step._replace(out=address(values), stride=room, second_out=address(places)))
@@ -103,13 +119,14 @@ class Cpu:
             capacity = max(capacity, count + count // 2)
             parts.append([part[:count].copy() for part in (places[1:], places[1 + room :], values)])
 
-        split = launch.choose_grid(sinks.within)
-        launch.run(grid_tasks(split, bounds=address(bounds), skip=NO_SKIP if skip is None else skip), perform)
+        if launch.n * launch.m:
+            split, skip = launch.choose_grid(sinks.within), NO_SKIP if skip is None else skip
+            capacity = max(capacity, min(job.limits.memory // 256, split.rows[0][1] * split.parts[0][0][1] // 16))
+            launch.run(grid_tasks(split, bounds=address(bounds), skip=skip, y_index=address(index)), perform)
         return Found(*map(np.concatenate, zip(*parts)))
 
-    def ordered(self, found: Found, count: int, most: int | None, limits: Limits) -> tuple[Array, Array, Array]:
-        """The values and columns of each row's nearest `most`, in order, and where each row starts."""
-        starts = np.cumulative_sum(np.bincount(found.rows, minlength=count).clip(max=most), include_initial=True)
+    def ordered(self, found: Found, count: int, limits: Limits) -> tuple[Array, Array, Array]:
+        starts = np.cumulative_sum(np.bincount(found.rows, minlength=count), include_initial=True)
         heaps = Heaps(starts, found.values.dtype.name)
         heaps.add(found)
         return *heaps.in_order(limits), starts

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from gpuprox._engine.cpu.helpers import transposer
 from gpuprox._engine.cpu.ir import BITS, KINDS, Code, Pointer, Value
-from gpuprox._engine.cpu.lower import Across, Along, Panel, Row, vector_lanes
+from gpuprox._engine.cpu.lower import Across, Panel, Row, SparseRow, vector_lanes
 from gpuprox._engine.cpu.target import Target
 from gpuprox._engine.graph import Program
-
-NO_SKIP = -(2**62)
+from gpuprox._engine.job import NO_SKIP
 
 
 class Operands(NamedTuple):
@@ -74,11 +73,23 @@ class Side(NamedTuple):
         return Row(self.values + i * self.width, self.notes + i * self.note_count)
 
 
+class SparseSide(NamedTuple):
+    data: Pointer
+    columns: Pointer
+    starts: Pointer
+    notes: Pointer
+    note_count: Value
+
+    def row(self, i: Value) -> SparseRow:
+        return SparseRow(self.data, self.columns, self.starts[i], self.starts[i + 1], self.notes + i * self.note_count)
+
+
 class Frame:
     """A kernel being written."""
 
-    def __init__(self, program: Program, along: bool, target: Target) -> None:
-        self.program, self.along, self.target = program, along, target
+    def __init__(self, program: Program, kind: type[Across], target: Target) -> None:
+        self.program, self.kind, self.target = program, kind, target
+        self.along = kind.lanes == 1
         self.real, self.word = KINDS[program.real], KINDS[program.word]
         self.vector = vector_lanes(program, target.vector_bytes)
         self.code = code = Code(["i64", "i64"])
@@ -93,10 +104,14 @@ class Frame:
         return self.code.pointer(address, "i64")
 
     def layout(self, columns: Pointer) -> Across:
-        kind = Along if self.along else Across
-        return kind(self.code, self.program, self.vector, self.job.width, columns, self.scalars)
+        return self.kind(self.code, self.program, self.vector, self.job.width, columns, self.scalars)
 
     def side(self, values: Value, notes: Value, note_count: Value, first: Value) -> Any:
+        if self.kind.sparse:  # `values` is the address of three more
+            data, columns, starts = (self.integers(values)[k] for k in range(3))
+            return SparseSide(
+                self.reals(data), self.integers(columns), self.integers(starts), self.reals(notes), note_count
+            )
         whole = Side(self.code.pointer(values, self.word), self.reals(notes), self.job.width, note_count)
         return Side(*whole.row(first), self.job.width, note_count)
 
@@ -117,6 +132,11 @@ class Frame:
         arguments = source, index or "ptr null", out, *map(self.code.index, sizes)
         self.code.call(self.integers(address), "void", 0, *arguments)
 
+    def listed(self, index: Value, place: Value) -> Value:
+        """What an index lists at a place, or with no index the place itself."""
+        entry = self.integers((index != 0).select(index + 8 * place, self.job.owners))[0]
+        return (index != 0).select(entry, place)
+
     def panel(self, side: Side, place: Value | int, size: int, part: Value | int = 0) -> Panel:
         """One vector's `part` of the panel of `size` rows that starts at row `place` of the scratch space."""
         row_bytes = side.width * (BITS[self.word] // 8) + side.note_count * (BITS[self.real] // 8)
@@ -124,12 +144,12 @@ class Frame:
         notes = Pointer((values + size * side.width).address, self.real)
         return Panel(values + part * self.vector, notes + part * self.vector, size, self.vector)
 
-    def fill(self, panel: Panel, side: Side, start: Value, stop: Value, index: Value | None = None) -> None:
+    def fill(self, panel: Panel, side: Side, start: Value, stop: Value, index: Value) -> None:
         """Transpose rows `start` to `stop` into a panel, or the rows that `index` lists there."""
-        chosen = None
-        if index is not None:
-            chosen = self.integers((index != 0).select(index + 8 * start, 0))
-        first, count = side.row(start if index is None else (index != 0).select(0, start)), stop - start
+        chosen = self.integers((index != 0).select(index + 8 * start, 0))
+        first, count = side.row((index != 0).select(0, start)), stop - start
         for source, out, width in zip(first, panel, (side.width, side.note_count)):
             with self.code.when(width > 0):
-                self.transpose(source, chosen, out, count.at_most(panel.stride), panel.stride, width, width, panel.stride)
+                self.transpose(
+                    source, chosen, out, count.at_most(panel.stride), panel.stride, width, width, panel.stride
+                )

@@ -81,7 +81,11 @@ class Value:
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
-        one = self if self.lanes else self.code.emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
+        one = (
+            self
+            if self.lanes
+            else self.code.emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
+        )
         return one.shuffle(one, [0] * lanes)
 
     def shuffle(self, other: Value, order: Sequence[int]) -> Value:

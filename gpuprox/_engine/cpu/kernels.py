@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpuprox._engine.cpu import sinks
-from gpuprox._engine.cpu.frame import Frame, Side
+from gpuprox._engine.cpu.frame import Frame
 from gpuprox._engine.cpu.ir import KINDS, Value
 from gpuprox._engine.cpu.lower import Across, Cell
 from gpuprox._engine.cpu.target import Compiled, Target
@@ -62,12 +62,21 @@ class Grid:
                             self.run_tile(i, band_end, j)
                     if self.sink is sinks.matrix:
                         self.mirror(band, band_end)
+                self.release_strip()
         return Compiled(code, self.frame.target)
 
     def load_strip(self) -> None:
         if not self.frame.along:
             for j in self.code.range(self.start, self.end, self.columns):
-                self.frame.fill(self.frame.panel(self.y, j - self.start, self.columns), self.y, j, self.end)
+                self.frame.fill(
+                    self.frame.panel(self.y, j - self.start, self.columns), self.y, j, self.end, self.frame.step.y_index
+                )
+
+    def release_strip(self) -> None:
+        pass
+
+    def finished(self, cell: Cell, i: Value, j: Value) -> Value:
+        return self.layout.value(self.frame.program.outputs[0], cell).to(self.frame.real)
 
     def y_rows(self, j: Value, part: Any) -> Any:
         if self.frame.along:
@@ -89,8 +98,8 @@ class Grid:
             take, x = self.sink(self.frame, self.batch, i + r), self.x.row(i + r)
             for part in code.range(0, ((self.end - j + self.lanes - 1) // self.lanes).at_most(breadth)):
                 known = {n: (array + (r * breadth + part) * self.lanes).load(self.lanes) for n, array in stash.items()}
-                value = self.layout.value(program.outputs[0], Cell(x, self.y_rows(j, part), known))
-                take(j + part * self.lanes, self.end, value.to(self.frame.real))
+                column = j + part * self.lanes
+                take(column, self.end, self.finished(Cell(x, self.y_rows(j, part), known), i + r, column))
 
     def mirror(self, band: Value, band_end: Value) -> None:
         step, first = self.frame.step, self.start.at_least(band_end)
@@ -101,26 +110,22 @@ class Grid:
 
 
 @lru_cache(maxsize=1024)
-def grid(program: Program, sink: sinks.Sink, tile: Tile, along: bool, target: Target) -> Compiled:
-    return Grid(Frame(program, along, target), sink, tile).write()
-
-
-def _chosen(frame: Frame, side: Side, index: Value, place: Value) -> Any:
-    """The row that `index` lists at a place, or with no index the row of that number."""
-    entry = frame.integers((index != 0).select(index + 8 * place, frame.job.owners))[0]
-    return side.row((index != 0).select(entry, place))
+def grid(
+    loops: type[Grid], program: Program, sink: sinks.Sink, tile: Tile, kind: type[Across], target: Target
+) -> Compiled:
+    return loops(Frame(program, kind, target), sink, tile).write()
 
 
 @lru_cache(maxsize=1024)
-def pairs(program: Program, along: bool, target: Target) -> Compiled:
+def pairs(program: Program, kind: type[Across], target: Target) -> Compiled:
     """Listed rows of x against listed rows of y, with the very arithmetic of `grid`."""
-    frame = Frame(program, along, target)
+    frame = Frame(program, kind, target)
     step = frame.step
     for batch, x, y, layout in frame.batches():
         take = sinks.matrix(frame, batch, frame.code.index(0))
         for p in frame.code.range(step.i0, step.i1, layout.lanes):
-            if along:
-                cell = Cell(_chosen(frame, x, step.x_index, p), _chosen(frame, y, step.y_index, p), {})
+            if frame.along:
+                cell = Cell(x.row(frame.listed(step.x_index, p)), y.row(frame.listed(step.y_index, p)), {})
             else:
                 cell = Cell(frame.panel(x, 0, frame.vector), frame.panel(y, frame.vector, frame.vector), {})
                 frame.fill(cell.x, x, p, step.i1, step.x_index)
@@ -131,20 +136,20 @@ def pairs(program: Program, along: bool, target: Target) -> Compiled:
 
 
 @lru_cache(maxsize=1024)
-def rows(program: Program, stored: str, target: Target) -> Compiled:
+def rows(program: Program, stored: str, kind: type[Across], target: Target) -> Compiled:
     """Map each row of x. An output per attribute goes to `out` in the dtype `stored`; the others are notes."""
-    frame = Frame(program, True, target)
+    frame = Frame(program, kind, target)
     code, step = frame.code, frame.step
     wide, notes = ([n for n in program.outputs if n.wide == is_wide] for is_wide in (True, False))
     for batch, x, _, layout in frame.batches():
         for i in code.range(step.i0, step.i1):
-            row, place = _chosen(frame, x, step.x_index, i), batch * step.batch_stride + i
+            row, place = x.row(frame.listed(step.x_index, i)), batch * step.batch_stride + i
             cell = Cell(row, row, {})
             _reduce_all(layout, program, [cell])
             for k, note in enumerate(notes):
                 (frame.reals(step.second_out) + (place * len(notes) + k)).store(layout.value(note, cell))
             for output in wide:
-                given = {n: layout.value(n, cell).spread(frame.vector) for n in narrow_inputs(wide)}
+                given = {n: layout.value(n, cell).spread(layout.vector) for n in narrow_inputs(wide)}
                 out = code.pointer(step.out, KINDS[stored]) + place * step.stride
                 for k, read, mask in layout.vectors():
                     (out + k).store(layout.value(output, cell._replace(known=dict(given)), read).to(out.kind), mask)

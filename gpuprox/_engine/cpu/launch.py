@@ -11,13 +11,14 @@ import numpy as np
 from gpuprox._engine.cpu import kernels, sinks, target, threads
 from gpuprox._engine.cpu.frame import Operands, Step, pack_operands, pack_step
 from gpuprox._engine.cpu.kernels import Tile
+from gpuprox._engine.cpu.lower import Across, Along
 from gpuprox._engine.cpu.schedule import LEAST_WORK, Split, split_grid, split_list
 from gpuprox._engine.graph import term_cost
-from gpuprox._engine.job import Job
+from gpuprox._engine.job import Job, Rows
 from gpuprox._types import Array
 
 _STRIP_BYTES = 384 * 1024  # well within the second-level cache
-_WIDEST_PANEL = 4096  # wider rows would not leave one panel there
+WIDEST_PANEL = 4096  # wider rows would not leave one panel there
 _FINISH_COST = 24
 _ONE_BATCH = np.zeros(3, np.int64)
 
@@ -27,45 +28,63 @@ def address(array: Array | None) -> int:
 
 
 def _aligned(size: int) -> np.ndarray:
-    space = np.empty(size + 64, np.uint8)
+    space = np.zeros(size + 64, np.uint8)
     return space[-address(space) % 64 :]
 
 
 class Launch:
     """A job's operands as kernels read them, and the measures by which its work is split."""
 
+    loops = kernels.Grid
+
     def __init__(self, job: Job) -> None:
-        x, y, columns = job.x, job.y, job.columns
-        self.job, self.batch, self.target = job, job.batch, target.host()
+        self.batch, self.target, self.real = job.batch, target.host(), np.dtype(job.program.real)
+        if self.batch:  # a range of rows is then not contiguous
+            job = job._replace(x=job.x.contiguous(np), y=job.y.contiguous(np))
+        x, y = job.x, job.y
         self.batches, self.n, self.m, self.width = math.prod(self.batch), x.count, y.count, x.values.shape[-1]
-        self.real, self.along = np.dtype(job.program.real), self.width > _WIDEST_PANEL
         self.lanes = self.target.vector_bytes // max(self.real.itemsize, x.values.itemsize)
-        self.cost = self.width * term_cost(job.program.outputs)
+        self.kind: type[Across] = Along if self.width > WIDEST_PANEL else Across
+        self.cost: float = self.width * term_cost(job.program.outputs)
         self.pair_work = (self.cost + _FINISH_COST) / self.lanes
         self.row_bytes = self.width * x.values.itemsize + max(x.note_count, y.note_count) * self.real.itemsize
-        self.owners = job.owners() if self.batch else _ONE_BATCH
-        sides = [(address(rows.values), address(rows.notes), rows.note_count, rows.count) for rows in (x, y)]
-        shared = address(columns), 0 if columns is None else columns.shape[-2], address(self.owners)
-        self.operands = pack_operands(Operands(*sides[0], *sides[1], self.width, *shared), job.scalars)
+        self.bind(job)
 
-    def choose_grid(self, sink: sinks.Sink) -> Split:
-        """Compile the kernel whose tile suits the shape, and split the work for it."""
-        tile, lanes = kernels.largest_tile(self.job.program, self.target), 1 if self.along else self.lanes
+    def bind(self, job: Job) -> None:
+        self.job, self.owners, columns = job, job.owners() if self.batch else _ONE_BATCH, job.columns
+        x, y = ((self.place(rows.values), address(rows.notes), rows.note_count, rows.count) for rows in (job.x, job.y))
+        shared = address(columns), 0 if columns is None else columns.shape[-2], address(self.owners)
+        self.operands = pack_operands(Operands(*x, *y, self.width, *shared), job.scalars)
+
+    def place(self, values: Array) -> int:
+        return address(values)
+
+    def choose_tile(self) -> Tile:
+        """Also sets the size of a strip, and of the scratch space that holds it."""
+        tile, lanes = kernels.largest_tile(self.job.program, self.target), self.lanes if self.kind is Across else 1
         if self.batches * self.n * self.m * self.pair_work > LEAST_WORK / 16:  # else a second kernel cannot pay
             if self.n < min(tile.rows, 3):
                 tile = Tile(1, tile.cells)
             elif self.m <= lanes:
                 tile = Tile(tile.rows, 1)
-        self.kernel, unit = self._compile(sink, tile), tile.cells * lanes
-        budget = min(_STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16, self.job.limits.memory // 8)
-        self.strip = unit * max(1, min(budget // (unit * max(1, self.row_bytes)), -(-self.m // unit)))
-        self.scratch_bytes = 0 if self.along else self.strip * self.row_bytes
+        unit, room = (
+            tile.cells * lanes,
+            min(_STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16, self.job.limits.memory // 8),
+        )
+        self.strip = unit * max(1, min(room // (unit * self.row_bytes), -(-self.m // unit)))
+        self.scratch_bytes = self.strip * self.row_bytes if self.kind is Across else 0
+        return tile
+
+    def choose_grid(self, sink: sinks.Sink) -> Split:
+        """Compile the kernel whose tile suits the shape, and split the work for it."""
+        tile = self.choose_tile()
+        self.kernel = kernels.grid(self.loops, self.job.program, sink, tile, self.kind, self.target)
+        unit = tile.cells * self.lanes
         return split_grid(self.batches, self.n, self.m, self.pair_work, unit, threads.thread_count(self.job.limits))
 
-    def _compile(self, sink: sinks.Sink, tile: Tile) -> target.Compiled:
-        return kernels.grid(self.job.program, sink, tile, self.along, self.target)
-
-    def run(self, tasks: list[list[Step]], perform: Callable[[Callable[[Step], None], Step], None] | None = None) -> None:
+    def run(
+        self, tasks: list[list[Step]], perform: Callable[[Callable[[Step], None], Step], None] | None = None
+    ) -> None:
         """Run each step with its thread's scratch space, directly or through `perform(call, step)`."""
         spaces: dict[int, np.ndarray] = {}
 
@@ -81,16 +100,35 @@ class Launch:
 
         limits = self.job.limits
         if self.scratch_bytes * len(tasks) > limits.memory:
-            limits = limits._replace(threads=min(threads.thread_count(limits), limits.memory // self.scratch_bytes or 1))
+            limits = limits._replace(
+                threads=min(threads.thread_count(limits), limits.memory // self.scratch_bytes or 1)
+            )
         threads.run(work, tasks, limits)
+
+    def map_rows(self, index: Array | None = None, into: Array | None = None) -> Rows:
+        program = self.job.program
+        wide, shape = (
+            sum(output.wide for output in program.outputs),
+            (*self.batch, self.n if index is None else len(index)),
+        )
+        values = np.empty((*shape, self.width * wide), self.real) if into is None else into
+        notes = np.empty((*shape, len(program.outputs) - wide), self.real)
+        stored = program.real if into is None else into.dtype.name
+        kernel = kernels.rows(program, stored, self.kind if self.kind.sparse else Along, self.target)
+        places = {"out": address(values), "second_out": address(notes), "x_index": address(index)}
+        self.run_list(kernel, shape[-1], 0, stride=values.shape[-1], batch_stride=shape[-1], **places)
+        return Rows(values, notes)
 
     def run_list(self, kernel: target.Compiled, count: int, scratch_bytes: int, **fields: int) -> None:
         self.kernel, self.strip, self.scratch_bytes = kernel, 0, scratch_bytes
-        steps = split_list(self.batches, count, 4 * self.pair_work + self.width / 2, threads.thread_count(self.job.limits))
+        steps = split_list(self.batches, count, 8 * self.pair_work + 32, threads.thread_count(self.job.limits))
         self.run([[Step(*ranges, **fields)] for ranges in steps])
 
 
 def grid_tasks(split: Split, *fields: int, **named: Any) -> list[list[Step]]:
     return [
-        [Step(*b, *i, *j, *fields, **named) for j in part] for b in split.batches for i in split.rows for part in split.parts
+        [Step(*b, *i, *j, *fields, **named) for j in part]
+        for b in split.batches
+        for i in split.rows
+        for part in split.parts
     ]

@@ -1,4 +1,4 @@
-"""Write a program's arithmetic for a group of pairs, in either of two layouts."""
+"""Write a program's arithmetic for a group of pairs, in a layout that says what the lanes of a vector hold."""
 
 from __future__ import annotations
 
@@ -21,6 +21,17 @@ class Row(NamedTuple):
 
     def at(self, k: Value | int) -> Value:
         return self.values[k]
+
+    def note(self, k: int) -> Value:
+        return self.notes[k]
+
+
+class SparseRow(NamedTuple):
+    data: Pointer
+    columns: Pointer
+    start: Value
+    stop: Value
+    notes: Pointer
 
     def note(self, k: int) -> Value:
         return self.notes[k]
@@ -105,6 +116,8 @@ def vector_lanes(program: Program, vector_bytes: int) -> int:
 class Across:
     """Each lane is another pair, and attributes are taken one at a time."""
 
+    sparse = False
+
     def __init__(self, code: Code, program: Program, vector: int, width: Value, columns: Pointer, scalars: Pointer):
         self.code, self.vector, self.width, self.columns, self.scalars = code, vector, width, columns, scalars
         self.real, self.word = KINDS[program.real], KINDS[program.word]
@@ -114,15 +127,15 @@ class Across:
         """The number of pairs in a cell."""
         return self.vector
 
-    def _reader(self, k: Value) -> Reader:
+    def reader(self, k: Value) -> Reader:
         def read(leaf: Node, cell: Cell) -> Value:
             return self.columns[leaf.value * self.width + k] if leaf.op == "column" else getattr(cell, leaf.op).at(k)
 
         return read
 
-    def _blocks(self, stop: Value, step: int, totals: Sequence[Total]) -> Iterator[Value]:
-        """A loop from 0 to `stop` that carries the sums between blocks."""
-        for start in self.code.range(0, stop, SUM_BLOCK * step):
+    def blocks(self, first: Value | int, stop: Value, step: int, totals: Sequence[Total]) -> Iterator[Value]:
+        """A loop that carries the sums between blocks."""
+        for start in self.code.range(first, stop, SUM_BLOCK * step):
             end = start + SUM_BLOCK * step
             yield from self.code.range(start, end.at_most(stop), step)
             with self.code.when(end < stop):
@@ -131,8 +144,8 @@ class Across:
 
     def attributes(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[tuple[Reader, Value | None]]:
         """A loop over the attributes: how to read them, and which lanes count."""
-        for k in self._blocks(self.width, 1, totals):
-            yield self._reader(k), None
+        for k in self.blocks(0, self.width, 1, totals):
+            yield self.reader(k), None
 
     def reduce(self, reductions: Sequence[Node], cells: Sequence[Cell]) -> None:
         """One pass over the attributes, which leaves these reductions known in each cell."""
@@ -166,7 +179,10 @@ class Across:
             case "x_note" | "y_note":
                 return getattr(cell, n.op[0]).note(n.value)
             case "repair":
-                doubt, result = self.value(n.args[0], cell, read), Variable(self.value(n.args[2], cell, read).to(self.real))
+                doubt, result = (
+                    self.value(n.args[0], cell, read),
+                    Variable(self.value(n.args[2], cell, read).to(self.real)),
+                )
                 with self.code.when(doubt.any(), rare=True):
                     careful = self.value(n.args[1], cell._replace(known=dict(cell.known)), read)
                     result.set(doubt.select(careful.to(self.real), result.get()))
@@ -187,7 +203,7 @@ class Along(Across):
 
     def vectors(self, totals: Sequence[Total] = ()) -> Iterator[tuple[Value, Reader, Value | None]]:
         whole = self.width & -self.vector
-        for k in self._blocks(whole, self.vector, totals):
+        for k in self.blocks(0, whole, self.vector, totals):
             yield k, self._vector_reader(k, None), None
         with self.code.when(whole < self.width):
             mask = self.code.first(self.width - whole, self.vector)

@@ -11,7 +11,7 @@ from gpuprox._engine.job import spans
 # Work is counted in vector instructions. Waking a thread takes about as long as the least, the most about 50 ms.
 LEAST_WORK, MOST_WORK = 1e6, 3e8
 # A step transposes its rows of y anew, which costs as much as measuring about six rows of x.
-_FEWEST_ROWS = 4 * BAND
+_FEWEST_ROWS, _AMPLE_ROWS = 4 * BAND, 32 * BAND
 _STEPS_PER_THREAD = 4
 
 Span = tuple[int, int]
@@ -37,7 +37,8 @@ def split_grid(batches: int, n: int, m: int, pair_work: float, unit: int, thread
     step = step_work(batches * work, threads)
     if work <= step:
         return Split(spans(batches, step // work), [(0, n)], [[(0, m)]])
-    rows = spans(n, _rounded_up(n / math.ceil(n / max(_FEWEST_ROWS, n * step / work)), BAND))
+    even = batches * n / (threads * _STEPS_PER_THREAD)
+    rows = spans(n, _rounded_up(n / math.ceil(n / max(_FEWEST_ROWS, n * step / work, min(even, _AMPLE_ROWS))), BAND))
     columns = spans(m, _rounded_up(MOST_WORK / (rows[0][1] * pair_work), unit))
     shares = math.ceil(2 * threads / (batches * len(rows))) if threads > 1 else 1
     if len(columns) < shares:

@@ -40,8 +40,10 @@ def condensed(frame: Frame, batch: Value, i: Value) -> Take:
 def _found(frame: Frame, i: Value, j: Value, end: Value, hits: Value) -> Iterator[tuple[Value, Value]]:
     """A loop over the lanes that hit, and their columns."""
     for lane in frame.code.lanes_of(hits):
-        with frame.code.when((j + lane < end) & (j + lane != i + frame.step.skip)):
-            yield lane, j + lane
+        with frame.code.when(j + lane < end):
+            column = frame.listed(frame.step.y_index, j + lane)
+            with frame.code.when(column != i + frame.step.skip):
+                yield lane, column
 
 
 def nearest(frame: Frame, batch: Value, i: Value) -> Take:
@@ -53,7 +55,7 @@ def nearest(frame: Frame, batch: Value, i: Value) -> Take:
     def take(j: Value, end: Value, values: Value) -> None:
         worst = distances[0]
         with frame.code.when((values <= worst).any(), rare=True):
-            hits = (values < worst) | ((values == worst) & (j < indices[0]))
+            hits = (values < worst) | ((values == worst) & (frame.listed(frame.step.y_index, j) < indices[0]))
             for lane, column in _found(frame, i, j, end, hits):
                 offer(distances, indices, k, (values[lane], column))
 
@@ -67,11 +69,13 @@ def within(frame: Frame, batch: Value, i: Value) -> Take:
 
     def take(j: Value, end: Value, values: Value) -> None:
         with code.when((values <= bound).any(), rare=True):
-            for lane, column in _found(frame, i, j, end, values <= bound):
-                place = found[0]
-                found[0] = place + 1
-                with code.when(place < capacity):
-                    found[1 + place], found[1 + capacity + place] = row, column
+            hits, full = values <= bound, found[0] + values.lanes > capacity
+            with code.when(full):  # the step will be run again, with room for this count
+                found[0] = (found[0] + hits.flags().call("ctpop")).at_least(capacity + 1)
+            with code.when(~full):
+                for lane, column in _found(frame, i, j, end, hits):
+                    place = found[0]
+                    found[0], found[1 + place], found[1 + capacity + place] = place + 1, row, column
                     frame.reals(frame.step.out)[place] = values[lane]
 
     return take

@@ -1,0 +1,1 @@
+"""The CUDA engine: a tiled kernel for CuPy arrays, with the trace inlined."""

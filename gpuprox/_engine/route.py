@@ -1,0 +1,144 @@
+"""Choose the engine for some arrays, and carry arrays to it and back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprox._inputs.arrays import as_array, is_array, is_sparse, is_table, library, read_rows
+from gpuprox._types import Array, Namespace, dtype_name, widest_float
+
+_HOST, _CUDA = 1, 2  # DLPack's device types
+
+
+def _same(array: Array) -> Array:
+    return array
+
+
+class Route(NamedTuple):
+    engine: Any
+    enter: Callable[[Array], Array] = _same
+    leave: Callable[[Array], Array] = _same
+    widest: str = "float64"
+    library: str = "numpy"
+    streams: bool = False  # host arrays go through the engine's device in pieces
+
+    def operand(self, value: Any, argument: str) -> Array:
+        """An option such as `w`, given in the data's library or on the host, as one of the engine's arrays."""
+        array = read_rows(value, argument).array if is_table(value) else as_array(value, argument)
+        xp, device = self.engine.xp, self.engine.device
+        if library(array) == self.library != "numpy":
+            return self.enter(array) if self.enter is not _same else array
+        if library(array) not in ("numpy", "cupy" if self.streams else "numpy"):
+            raise TypeError(f"{argument} is a {library(array)} array, but the data is from {self.library}: convert one")
+        narrow = array.dtype.itemsize == 8 and widest_float(xp, device) == xp.float32
+        return xp.asarray(array.astype("float32") if narrow else array.copy(), device=device)
+
+
+@cache
+def cpu_route() -> Route:
+    from gpuprox._engine.cpu.engine import Cpu
+
+    return Route(Cpu())
+
+
+def cuda_engine(device: int | None) -> Any:
+    if not find_spec("cupy"):
+        raise ImportError("the GPU needs CuPy: install gpuprox with the extra cuda12 or cuda13, to match the driver")
+    from gpuprox._engine.cuda.engine import engine_on
+
+    return engine_on(device)
+
+
+@cache
+def _portable_route(xp: Namespace, device: Any, name: str, on_host: bool, eager: bool, gradients: bool) -> Route:
+    from gpuprox._engine.portable import Portable
+
+    recompute = None
+    if name == "torch" and gradients and eager:
+        from torch.utils.checkpoint import checkpoint
+
+        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    engine = Portable(xp, device, on_host=on_host, eager=eager, gradients=gradients, recompute=recompute)
+    return Route(engine, widest=_widest(xp, device), library=name)
+
+
+def _widest(xp: Namespace, device: Any) -> str:
+    return "float32" if widest_float(xp, device) == xp.float32 else "float64"
+
+
+@cache
+def _borrowed_route(xp: Namespace, device: Any, name: str, widest: str, engine: Any) -> Route:
+    """Eager PyTorch and JAX arrays lend their memory to a fused engine."""
+
+    def enter(array: Array) -> Array:
+        array = array.detach().resolve_neg() if name == "torch" else array
+        return engine.xp.from_dlpack(xp.astype(array, xp.float32) if dtype_name(array) == "bfloat16" else array)
+
+    def leave(array: Array) -> Array:
+        if engine.xp is not np:
+            return xp.from_dlpack(array)
+        return xp.asarray(array if array.flags.writeable else array.copy(), device=device)
+
+    return Route(engine, enter, leave, widest, name)
+
+
+def _traced(array: Array) -> bool:
+    """Whether an array stands for values that cannot be read."""
+    if library(array) == "jax":
+        return isinstance(array, sys.modules["jax"].core.Tracer)
+    torch = sys.modules.get("torch") if library(array) == "torch" else None
+    return bool(
+        torch and (array.is_meta or torch.compiler.is_compiling() or torch.func.debug_unwrap(array) is not array)
+    )
+
+
+def _check_together(arrays: Mapping[str, Array], property_of: Callable[[Array], Any], what: str) -> None:
+    (first, one), *others = ((argument, property_of(array)) for argument, array in arrays.items())
+    for argument, other in others:
+        if other != one:
+            error = TypeError if what == "library" else ValueError
+            raise error(f"{argument} and {first} must share a {what}, got {other} and {one}: move one to the other's")
+
+
+def choose(arrays: Mapping[str, Array], options: Iterable[Any] = (), device: str | None = None) -> Route:
+    """`options` may hold arrays too, which matter if they need gradients."""
+    if device is None and all(type(array) is np.ndarray for array in arrays.values()):
+        return cpu_route()
+    _check_together(arrays, library, "library")
+    first = next(iter(arrays.values()))
+    name = library(first)
+    if name == "numpy":
+        if device is None:
+            return cpu_route()
+        if any(map(is_sparse, arrays.values())):
+            raise ValueError("device='cuda' streams dense rows: for sparse ones, pass CuPy sparse matrices")
+        return Route(cuda_engine(int(device[5:]) if ":" in device else None), streams=True)
+    if name == "cupy":
+        _check_together(arrays, lambda array: (array.data if is_sparse(array) else array).device, "device")
+        return Route(cuda_engine((first.data if is_sparse(first) else first).device.id), library=name)
+    if device is not None:
+        raise ValueError(f"device={device!r} is for NumPy arrays and tables: {name} arrays are measured where they are")
+    return _foreign_route(arrays, [*arrays.values(), *filter(is_array, options)], name)
+
+
+def _foreign_route(arrays: Mapping[str, Array], everything: list[Array], name: str) -> Route:
+    from array_api_compat import array_namespace, device
+
+    first = next(iter(arrays.values()))
+    xp = array_namespace(first)
+    if any(map(_traced, everything)):
+        return _portable_route.__wrapped__(xp, device(first) if name == "torch" else None, name, False, False, True)
+    _check_together(arrays, device, "device")
+    where, gradients = device(first), any(getattr(array, "requires_grad", False) for array in everything)
+    gradients = gradients and sys.modules["torch"].is_grad_enabled()
+    kind, number = first.__dlpack_device__() if name != "jax" or len(first.devices()) == 1 else (0, 0)
+    if name in ("torch", "jax") and not gradients and (kind == _HOST or (kind == _CUDA and find_spec("cupy"))):
+        engine = cpu_route().engine if kind == _HOST else cuda_engine(number)
+        return _borrowed_route(xp, where, name, _widest(xp, where), engine)
+    return _portable_route(xp, where, name, kind == _HOST, True, gradients)

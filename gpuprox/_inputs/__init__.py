@@ -1,0 +1,1 @@
+"""Arrays and tables, checked and converted once, at the door."""

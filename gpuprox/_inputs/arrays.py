@@ -1,0 +1,158 @@
+"""Read whatever a user holds as an array of real numbers in its own library."""
+
+from __future__ import annotations
+
+import copy
+import mmap
+import numbers
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gpuprox._types import Array, dtype_name, real_name
+
+if TYPE_CHECKING:
+    from gpuprox._inputs.tables import Schema
+
+
+class Source(NamedTuple):
+    """Rows along the last axis but one. A `single` row was given as a vector."""
+
+    array: Array
+    single: bool = False
+    schema: Schema | None = None
+
+
+def library(value: Any) -> str:
+    """The package that an array comes from. A subclass counts as its base."""
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    for kind in type(value).__mro__:
+        if (package := kind.__module__.partition(".")[0]) in (
+            "torch",
+            "jax",
+            "jaxlib",
+            "cupy",
+            "cupyx",
+            "scipy",
+            "dask",
+        ):
+            return {"jaxlib": "jax", "cupyx": "cupy", "scipy": "numpy"}.get(package, package)
+    return type(value).__module__.partition(".")[0]
+
+
+def is_sparse(value: Any) -> bool:
+    return hasattr(type(value), "tocsr")
+
+
+def is_dask(value: Any) -> bool:
+    return "dask.array" in sys.modules and isinstance(value, sys.modules["dask.array"].Array)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array_namespace__") or library(value) in ("numpy", "torch", "cupy", "dask")
+
+
+def is_table(value: Any) -> bool:
+    """Whether this is a frame of pandas, Polars, Arrow or the like, without importing anything for an array."""
+    return not isinstance(value, np.ndarray) and hasattr(type(value), "columns")
+
+
+def is_mapped(array: Array) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def as_numpy(value: Any, argument: str) -> np.ndarray:
+    """Lists, series and NumPy's subclasses as a plain array, with NaN for what is masked or null."""
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biuf" and np.ma.is_masked(value):
+        return np.asarray(value.astype(value.dtype if value.dtype.kind == "f" else float).filled(np.nan))
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{argument} must have rows of equal length") from error
+    if (
+        array.dtype == object
+        and array.ndim
+        and all(v is None or isinstance(v, numbers.Real | np.bool_) for v in array.flat)
+    ):
+        return array.astype(float)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_array(value: Any, argument: str) -> Array:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return value
+    array = value if is_array(value) and not isinstance(value, np.ndarray | np.generic) else as_numpy(value, argument)
+    name = dtype_name(array)
+    if name.startswith("complex"):
+        raise TypeError(f"{argument} is complex, but measures take real numbers: pass its real part or its magnitude")
+    if not name.startswith(("bool", "int", "uint", "float", "bfloat")):
+        what = "text" if name.lower().startswith(("str", "bytes")) else f"{name} values" if array.ndim else repr(value)
+        raise TypeError(
+            f"{argument} must hold numbers, got {what}: for text, categories or dates, "
+            "pass a pandas, Polars or Arrow table with metric='gower' or 'hamming'"
+        )
+    return array
+
+
+def read_rows(
+    value: Any, argument: str, reads: str = "numbers", kinds: Any = None, like: Schema | None = None
+) -> Source:
+    """`like` is the schema of the reference, if that was a table. `reads` and `kinds` say what its columns may hold."""
+    if type(value) is not np.ndarray and (is_table(value) or (like and hasattr(value, "to_frame"))):
+        from gpuprox._inputs import tables
+
+        return tables.read_table(value, argument, reads, kinds, like)
+    array = as_array(value, argument)
+    if like and not like.plain:
+        raise TypeError(f"{argument} must be a table, because the reference has categories or dates to match by value")
+    if array.ndim == 0:
+        raise ValueError(f"{argument} must be a row or a matrix of rows, got a single number")
+    if array.ndim == 1:
+        return Source(array.reshape((1, -1)) if is_sparse(array) else array[None, :], True)
+    return Source(array)
+
+
+def as_csr(array: Array) -> Any:
+    """A matrix in CSR form, with no column stored twice or out of order."""
+    if array.ndim != 2:
+        raise ValueError(f"sparse rows take no batch axes, got shape {array.shape}")
+    if not is_sparse(array):
+        if library(array) == "cupy":
+            from cupyx.scipy.sparse import csr_matrix as csr
+        else:
+            from scipy.sparse import csr_array as csr
+        return csr(array.astype(real_name((array,)), copy=False))
+    matrix = array.tocsr()
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
+    if is_sparse(value) or library(value) == "cupy" or (isinstance(value, np.ndarray) and not is_mapped(value)):
+        return value.copy()
+    if library(value) == "torch" and not value.requires_grad:
+        return value.clone()
+    return value if library(value) in ("numpy", "jax", "torch", "dask") else copy.deepcopy(value)
+
+
+def count_of(value: Any, argument: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{argument} must be a whole number, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{argument} must be at least {least}, got {value}")
+    return int(value)
+
+
+def number_of(value: Any, argument: str) -> float:
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+        raise TypeError(f"{argument} must be a number, got {value!r}")
+    if value != value:
+        raise ValueError(f"{argument} must be a number, got NaN")
+    return float(value)

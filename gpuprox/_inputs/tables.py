@@ -1,0 +1,188 @@
+"""pandas, Polars and Arrow tables as matrices: columns matched by name, and categories by value."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from gpuprox._inputs.arrays import Source
+from gpuprox._messages import listed, warn
+
+_UNSEEN = -1e15  # a code that is far from every level
+_FEWEST_IDS = 10  # distinct values in a row of fewer could be chance
+_SECOND = np.timedelta64(1, "s")
+
+
+class Column(NamedTuple):
+    name: Any
+    kind: str = "numeric"
+    codes: dict[Any, int] | None = None
+    origin: Any = None  # of dates, durations and integers that no float holds
+    declared_range: int | None = None
+
+
+class Schema(NamedTuple):
+    columns: tuple[Column, ...]
+
+    @property
+    def names(self) -> list[Any]:
+        return [column.name for column in self.columns]
+
+    @property
+    def plain(self) -> bool:
+        """Whether the matrix holds the table's own numbers."""
+        return all(column.codes is None and column.origin is None for column in self.columns)
+
+
+def as_frame(table: Any, argument: str) -> Any:
+    try:
+        frame = nw.from_native(table)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"{argument} must have distinct column names: {error}") from error
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"{argument} is a lazy table: collect or compute it first")
+    return frame
+
+
+def present_values(series: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the rows that have a value, and those values in the dtype that they really have."""
+    present = ~np.asarray(series.is_null().to_numpy(), bool)
+    values = np.asarray((series if present.all() else series.drop_nulls()).to_numpy())
+    if values.dtype == object:
+        kinds = set(map(type, values))
+        for base, dtype in _OBJECTS:
+            if all(issubclass(kind, base) for kind in kinds):
+                return present, values.astype(dtype)
+    return present, values
+
+
+_OBJECTS: list[tuple[Any, str]] = [
+    (bool | np.bool_, "bool"),
+    (numbers.Number, "float64"),
+    (datetime.date, "datetime64[us]"),
+    (datetime.timedelta, "timedelta64[us]"),
+]
+
+
+def _levels(series: Any) -> list[Any] | None:
+    if series.dtype == nw.Enum:
+        return list(series.dtype.categories)
+    ordered = series.dtype == nw.Categorical and nw.is_ordered_categorical(series)
+    return series.cat.get_categories().to_list() if ordered else None
+
+
+def _looks_like_id(values: np.ndarray, column: Column) -> bool:
+    if len(values) < _FEWEST_IDS or column.kind == "ordinal":
+        return False
+    if column.codes is not None:
+        return len(column.codes) == len(values)
+    return values.dtype.kind in "iu" and int(values.max()) - int(values.min()) + 1 == len(values) == len(
+        np.unique(values)
+    )
+
+
+def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
+    """How a column of the reference becomes numbers, as the `kind` that was declared or that its dtype suggests."""
+    name, levels, letter = series.name, _levels(series), values.dtype.kind
+    if kind is None:
+        nominal = series.dtype == nw.Categorical or letter not in "biufmM"
+        kind = "ordinal" if levels is not None else "nominal" if nominal else "binary" if letter == "b" else "numeric"
+    if kind == "ordinal" and levels is not None:
+        return Column(name, kind, {level: k for k, level in enumerate(levels)}, None, max(0, len(levels) - 1))
+    huge = letter in "iu" and values.size and max(-int(values.min()), int(values.max())) > 2**53
+    if kind in ("nominal", "binary") and (letter not in "bf" or series.dtype == nw.Categorical):
+        return Column(name, kind, {value: k for k, value in enumerate(dict.fromkeys(_keys(values)))})
+    if letter not in "biufmM" and kind in ("numeric", "ordinal", "asymmetric"):
+        needs = "an ordered category or enum, which declares its levels" if kind == "ordinal" else "numbers"
+        raise TypeError(f"column {name!r} holds text, but to be {kind} it needs {needs}")
+    if letter in "mM":
+        return Column(name, kind, None, values[0] if values.size else np.zeros((), values.dtype)[()])
+    return Column(name, kind, None, int(values.min()) if huge and kind != "asymmetric" else None)
+
+
+def _keys(values: np.ndarray) -> list[Any]:
+    """Values that are equal in a dict when they are equal in fact."""
+    return list(values) if values.dtype.kind in "mM" else values.tolist()
+
+
+def _numbers(values: np.ndarray, column: Column, argument: str) -> Any:
+    letter = values.dtype.kind
+    if column.kind == "ignore" or not values.size:
+        return 0
+    if column.codes is not None:
+        return [column.codes.get(key, _UNSEEN) if key == key else np.nan for key in _keys(values)]
+    wanted = column.origin.dtype.kind if isinstance(column.origin, np.generic) else "biuf"
+    if letter not in wanted:
+        got = {"M": "dates", "m": "durations", "c": "complex numbers"}.get(
+            letter, "numbers" if letter in "biuf" else "text"
+        )
+        raise TypeError(f"column {column.name!r} of {argument} holds {got}, unlike that of the reference")
+    if letter in "mM":
+        return (values - column.origin) / _SECOND
+    return values if column.origin is None else values.astype(object) - column.origin
+
+
+def _aligned(frame: Any, argument: str, like: Schema) -> Any:
+    names, given = like.names, frame.columns
+    if names == given:
+        return frame
+    for word, these, those in (("lacks", names, set(given)), ("has the extra", given, set(names))):
+        if odd := [name for name in these if name not in those]:
+            raise ValueError(f"{argument} {word} {listed('column', odd)}: tables are matched by column name")
+    return frame[:, [given.index(name) for name in names]]
+
+
+def _numeric_matrix(frame: Any, argument: str) -> np.ndarray:
+    dtypes = set(frame.schema.values())
+    if all(dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes) and len(dtypes) == 1:
+        matrix = frame.to_numpy()
+        if matrix.dtype.kind in "biuf":
+            return matrix
+    parts = []
+    for series in frame.iter_columns():
+        present, values = present_values(series)
+        if values.dtype.kind not in "biuf" or series.dtype in (nw.Categorical, nw.Enum):
+            raise TypeError(
+                f"column {series.name!r} of {argument} holds {series.dtype} values, which are not numbers: "
+                "drop it, or use metric='gower' for a mixed table"
+            )
+        parts.append((present, values))
+    dtype = np.result_type(*(values.dtype for _, values in parts), bool)
+    if not all(present.all() for present, _ in parts) or dtype.kind == "f":
+        dtype = np.dtype("float32" if all(values.dtype in ("float32", "float16") for _, values in parts) else "float64")
+    matrix = np.full((len(parts), len(frame)), np.nan if dtype.kind == "f" else 0, dtype)
+    for row, (present, values) in zip(matrix, parts):
+        row[present] = values
+    return matrix.T
+
+
+def _declared(kinds: Any, names: Sequence[Any]) -> list[str | None]:
+    if isinstance(kinds, Mapping):
+        return [kinds.get(name, None if k in names else kinds.get(k)) for k, name in enumerate(names)]
+    return [*(kinds or ()), *[None] * len(names)]
+
+
+def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema | None) -> Source:
+    if not hasattr(type(table), "columns"):  # a series, which pandas gives for one row
+        if like and set(getattr(table, "index", ())) == set(like.names):
+            return read_table(table.to_frame().T.infer_objects(), argument, reads, kinds, like)._replace(single=True)
+        return Source(_numeric_matrix(as_frame(table.to_frame(), argument), argument).T, True)
+    frame = as_frame(table, argument)
+    frame = _aligned(frame, argument, like) if like else frame
+    if reads not in ("codes", "mixed"):
+        return Source(_numeric_matrix(frame, argument), False, like or Schema(tuple(map(Column, frame.columns))))
+    matrix, columns = np.full((len(frame.columns), len(frame)), np.nan), []
+    for k, (series, kind) in enumerate(zip(frame.iter_columns(), _declared(kinds, frame.columns))):
+        present, values = present_values(series)
+        column = like.columns[k] if like else _describe(series, values, "nominal" if reads == "codes" else kind)
+        if reads == "mixed" and not like and kind is None and _looks_like_id(values, column):
+            advice = f"pass kinds={{{column.name!r}: 'ignore'}}, or declare its kind"
+            warn(f"column {column.name!r} looks like an ID, since every row has its own value: {advice}", UserWarning)
+        matrix[k, present] = _numbers(values, column, argument)
+        columns.append(column)
+    return Source(matrix.T, False, Schema(tuple(columns)))

@@ -1,0 +1,35 @@
+"""Wording that errors and warnings share."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+NAMED = 5  # things that a message lists
+
+
+def listed(noun: str, names: Sequence[Any]) -> str:
+    """As in "rows 1, 4 and 7"."""
+    shown = [repr(name) for name in names[:NAMED]] + ["others"] * (len(names) > NAMED)
+    return f"{noun} {shown[0]}" if len(shown) == 1 else f"{noun}s {', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def suggestion(got: str, known: Collection[str]) -> str:
+    nearest = get_close_matches(got, known, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]!r}? " if nearest else ""
+
+
+def one_of(argument: str, got: Any, allowed: Collection[Any]) -> None:
+    if not isinstance(got, str | None) or got not in allowed:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}, got {got!r}")
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the caller's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals["__name__"].partition(".")[0] == "gpuprox":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,100 @@
+"""Every engine and array library, behind one interface."""
+
+import importlib
+import os
+import shutil
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+import gpuprox as gp
+from gpuprox._engine import route
+from gpuprox._engine.cpu import target
+from gpuprox._inputs.arrays import library
+from gpuprox._results import to_host
+
+ENGINES = ["numpy", "strict", "emulated", "cupy"]
+EAGER = [*ENGINES, "torch", "torch-grad", "jax"]
+BACKENDS = [*EAGER, "jit", "32-byte", "16-byte"]
+
+
+def require(name):
+    """Import an optional package. CI installs them all, so there a missing one is a failure."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
+class Backend:
+    def __init__(self, name, asarray=np.asarray, compiler=None):
+        self.name, self.asarray, self.compiler = name, asarray, compiler
+
+    def __getattr__(self, function):
+        return partial(self.call, getattr(gp, function))
+
+    def call(self, function, *arguments, **options):
+        """Positional lists and arrays move to the backend, and the result must come back from there."""
+        places = [k for k, a in enumerate(arguments) if isinstance(a, list | np.ndarray)]
+        arrays = [self.asarray(np.asarray(arguments[k])) for k in places]
+
+        def run(*arrays):
+            moved = dict(zip(places, arrays))
+            result = function(*(moved.get(k, a) for k, a in enumerate(arguments)), **options)
+            return tuple(result) if self.compiler and isinstance(result, tuple) else result
+
+        return self.home((self.compiler(run) if self.compiler else run)(*arrays), arrays[0] if arrays else None)
+
+    def home(self, result, like=None):
+        if isinstance(result, tuple):
+            parts = [self.home(part, like) for part in result]
+            return type(result)(*parts) if hasattr(result, "_fields") else tuple(parts)
+        if not hasattr(result, "dtype"):
+            return result
+        if like is not None:
+            assert library(result) == library(like) and result.device == like.device
+        return to_host(result)
+
+
+@cache
+def emulated_engine():
+    from emulation import EmulatedCard
+
+    from gpuprox._engine.cuda.engine import Cuda
+
+    return Cuda(EmulatedCard())
+
+
+def _narrower(name, monkeypatch):
+    host = target.host()
+    dropped = ("+avx512", "+avx10") if name == "32-byte" else ("+avx", "+fma", "+f16c", "+vaes", "+vpclmul", "+sha512")
+    features = ",".join("-" + f[1:] if f.startswith(dropped) else f for f in host.features.split(","))
+    monkeypatch.setattr(target, "host", lambda: target.Target(host.cpu, features))
+    return Backend(name)
+
+
+def open_backend(name, monkeypatch, require_gpu):
+    if name.endswith("byte"):
+        return _narrower(name, monkeypatch)
+    if name == "strict":
+        xp = require("array_api_strict")
+        return Backend(name, partial(xp.asarray, device=xp.Device("device1")))
+    if name.startswith("torch"):
+        torch = require("torch")
+        return Backend(name, lambda a: torch.tensor(a.copy(), requires_grad="grad" in name and a.dtype.kind == "f"))
+    if name in ("jax", "jit"):
+        jax = require("jax")
+        return Backend(name, jax.numpy.asarray, jax.jit if name == "jit" else None)
+    if name == "emulated":
+        require("cupy")
+        if not shutil.which("g++") and not os.environ.get("CI"):
+            pytest.skip("the emulated GPU needs g++")
+        monkeypatch.setattr(route, "cpu_route", lambda: route.Route(emulated_engine()))
+        monkeypatch.setattr(route, "cuda_engine", lambda _: emulated_engine())
+    if name == "cupy":
+        try:
+            import cupy
+
+            cupy.zeros(1)
+        except (ImportError, RuntimeError) as error:
+            (pytest.fail if require_gpu else pytest.skip)(f"no GPU: {type(error).__name__}")
+        return Backend(name, cupy.asarray)
+    return Backend(name)

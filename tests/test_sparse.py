@@ -1,0 +1,97 @@
+"""Sparse rows give what the same rows give dense."""
+
+import numpy as np
+import pytest
+from references import OPTIONS, accepting, close, sample, soergel
+from scipy import sparse
+from test_neighbors import by_sorting
+
+import gpuprox as gp
+
+
+def run(backend, function, *arguments, **options):
+    def compressed(rows):
+        if backend.name != "cupy":
+            return sparse.csr_array(rows)
+        from cupyx.scipy.sparse import csr_matrix
+
+        return csr_matrix(sparse.csr_matrix(rows))
+
+    return backend.home(function(*(compressed(a) if isinstance(a, np.ndarray) else a for a in arguments), **options))
+
+
+def thin(rng, name, n, real="float64"):
+    rows = sample(rng, name, n, 40, real) * (rng.random((n, 40)) < 0.3)
+    rows[np.arange(n), rng.integers(0, 40, n)] = 2
+    return rows
+
+
+@pytest.mark.parametrize("name", [*accepting("sparse"), soergel], ids=str)
+def test_matrices(fused, name, real, rng):
+    like = name if isinstance(name, str) else "braycurtis"
+    x, y, options = thin(rng, like, 9, real), thin(rng, like, 70, real), OPTIONS.get(like, {})
+    x[0], x[1], x[2, 5] = y[66], y[3] * (1 + 1e-3 * np.arange(40)), np.nan
+    got = run(fused, gp.cdist, x, y, name, **options)
+    close(
+        got ** (1 + (name == "jensenshannon")),
+        fused.cdist(x, y, name, **options) ** (1 + (name == "jensenshannon")),
+        real,
+    )
+    assert got.dtype == real and (got[0, 66] == 0 or name in ("dot", "russellrao"))
+
+
+@pytest.mark.parametrize("name", ["euclidean", "chebyshev", "cosine", "correlation", "hamming", "jaccard", "yule"])
+def test_options_and_other_functions(fused, name, rng):
+    x, w = thin(rng, name, 30), rng.random(40)
+    w[7] = 0
+    matrix = run(fused, gp.cdist, x, None, name)
+    assert (matrix == matrix.T).all() and (matrix == run(fused, gp.cdist, x, x.copy(), name)).all()
+    close(run(fused, gp.pdist, x, name), fused.pdist(x, name))
+    close(run(fused, gp.paired_distances, x, x[::-1], name), fused.paired_distances(x, x[::-1], name))
+    assert (run(fused, gp.knn, x, None, name, k=4).indices == by_sorting(matrix, 4, own=True)[1]).all()
+    assert (
+        run(fused, gp.radius_neighbors, x, None, name, radius=matrix[0, 1]).indptr[-1]
+        == (matrix <= matrix[0, 1]).sum() - 30
+    )
+    x[3, 2] = np.nan
+    close(
+        run(fused, gp.cdist, x, None, name, w=w, nan_policy="omit"), fused.cdist(x, None, name, w=w, nan_policy="omit")
+    )
+
+
+@pytest.mark.parametrize("name", ["cosine", "correlation", "hellinger"])
+def test_empty_rows_are_undefined(fused, name, rng):
+    x = thin(rng, name, 6)
+    x[2] = 0
+    with pytest.warns(RuntimeWarning, match="row 2 of X"):
+        assert (np.isnan(run(fused, gp.cdist, x, None, name)).sum(1) == [1, 1, 6, 1, 1, 1]).all()
+
+
+def test_formats_duplicates_and_dense_partners(rng):
+    x = thin(rng, "cosine", 8)
+    rows, columns = np.nonzero(x)
+    doubled = sparse.csr_matrix(
+        (np.repeat(x[rows, columns] / 2, 2), np.repeat(columns, 2), 2 * sparse.csr_array(x).indptr)
+    )
+    for given in (doubled, sparse.coo_array(x), sparse.csc_matrix(x), sparse.lil_array(x)):
+        close(gp.similarity(given, x), gp.similarity(x))
+        close(gp.Reference(given).cdist(x[0]), gp.cdist(x[0], x))
+    assert doubled.nnz == 2 * len(rows)
+    assert not gp.cdist(sparse.csr_array((5, 3))).any()
+
+
+def test_cost_follows_the_stored_values(rng):
+    x = thin(rng, "cosine", 20)
+    narrow = sparse.csr_array(x)
+    wide = sparse.csr_array((narrow.data, narrow.indices.astype(int) * 2**34, narrow.indptr), shape=(20, 2**40))
+    close(gp.cdist(wide, None, "cosine"), gp.cdist(x, None, "cosine"))
+
+
+def test_far_from_the_origin_and_tiny():
+    x = np.float32([[30000, 30000], [30003, 30004], [3e-25, 0], [0, 4e-25]])
+    np.testing.assert_allclose(gp.pdist(sparse.csr_array(x))[[0, -1]], [5, 5e-25], rtol=1e-6)
+
+
+def test_measures_that_need_dense_rows():
+    with pytest.raises(ValueError, match="does not take sparse rows"):
+        gp.cdist(sparse.eye_array(9, 2), None, "mahalanobis")
