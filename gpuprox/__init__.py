@@ -1,8 +1,53 @@
 """Exact, fast proximity measures on CPU and GPU, written once against the array API."""
 
+from gpuprox import features
 from gpuprox._engine.measure import Measure
 from gpuprox._measures import measures
 from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox.association.information import conditional_entropy, entropy, joint_entropy, mutual_information
+from gpuprox.association.linear import correlation, covariance, inverse_covariance
+from gpuprox.association.mic import Mine, mic, mine
+from gpuprox.association.screening import TopPairs, top_pairs
+from gpuprox.axioms import check_distance, check_similarity
 from gpuprox.neighbors import knn, radius_neighbors
 from gpuprox.pairwise import blocks, cdist, mahalanobis, paired_distances, pdist, similarity, squareform
 from gpuprox.reference import Reference
+from gpuprox.transforms import combine, rescale, squash, symmetrize, to_dissimilarity, to_similarity
+
+__all__ = [
+    "Measure",
+    "Mine",
+    "Neighbors",
+    "RadiusNeighbors",
+    "Reference",
+    "TopPairs",
+    "blocks",
+    "cdist",
+    "check_distance",
+    "check_similarity",
+    "combine",
+    "conditional_entropy",
+    "correlation",
+    "covariance",
+    "entropy",
+    "features",
+    "inverse_covariance",
+    "joint_entropy",
+    "knn",
+    "mahalanobis",
+    "measures",
+    "mic",
+    "mine",
+    "mutual_information",
+    "paired_distances",
+    "pdist",
+    "radius_neighbors",
+    "rescale",
+    "similarity",
+    "squareform",
+    "squash",
+    "symmetrize",
+    "to_dissimilarity",
+    "to_similarity",
+    "top_pairs",
+]

@@ -13,7 +13,8 @@ def difference(xp: Namespace, values: Array, origin: Array) -> Array:
     if all(xp.isdtype(a.dtype, "integral") and xp.iinfo(a.dtype).bits == 64 for a in (values, origin)):
         high, low = (xp.astype(part(values), wide) - xp.astype(part(origin), wide) for part in (_high, _low))
         return high * 2.0**32 + low
-    return xp.astype(values, wide, copy=False) - xp.astype(origin, wide, copy=False)
+    values = values if xp.isdtype(values.dtype, "real floating") else xp.astype(values, wide)
+    return values - xp.astype(origin, wide, copy=False)
 
 
 def _high(integers: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import warnings
 from collections.abc import Collection, Sequence
@@ -33,3 +34,11 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     while frame.f_back and frame.f_globals["__name__"].partition(".")[0] == "gpuprox":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def optional(module: str, extra: str) -> Any:
+    """Import a module that an extra provides."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {module}: install gpuprox with the extra {extra!r}") from error

@@ -27,3 +27,11 @@ def widest_float(xp: Namespace, device: Any) -> DType:
 def real_name(arrays: tuple[Array, ...], widest: str = "float64") -> str:
     """The dtype of results: float32 for floats that are no wider, and otherwise the widest float."""
     return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest
+
+
+def picked(array: Array, *dropped: bool) -> Array:
+    """Without those of its last axes that stand for a vector. NumPy gives a scalar if none is left."""
+    if not any(dropped):
+        return array
+    array = array[(..., *(0 if drop else slice(None) for drop in dropped))]
+    return array if array.ndim else array[()]

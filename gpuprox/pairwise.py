@@ -11,7 +11,7 @@ from array_api_compat import array_namespace, device, is_lazy_array, is_writeabl
 from gpuprox._engine.measure import Measure
 from gpuprox._engine.request import Options
 from gpuprox._inputs.arrays import as_array
-from gpuprox._types import Array
+from gpuprox._types import Array, picked
 from gpuprox.reference import borrowed
 
 
@@ -96,8 +96,7 @@ def paired_distances(
     query, rows = reference._query(X, {}, out)
     single = rows.single and reference._source.single
     if out is None:
-        result = query.leave(query.paired())
-        return result[..., 0][()] if single else result
+        return picked(query.leave(query.paired()), single)
     query.paired(query.entered_out(out, () if single else (*query.batch, query.m if query.n == 1 else query.n)))
     return out
 
@@ -114,8 +113,7 @@ def mahalanobis(X: Array, reference: Array | None = None, **options: Unpack[Opti
     if fitted._source.single:
         raise ValueError("the reference must be a matrix of rows from the distribution, got a vector")
     query, rows = fitted._query(queries, {})
-    result = query.leave(query.from_origin())
-    return result[..., 0][()] if rows.single else result
+    return picked(query.leave(query.from_origin()), rows.single)
 
 
 def blocks(

@@ -17,7 +17,7 @@ from gpuprox._engine.search import Search, marked_empty
 from gpuprox._inputs.arrays import Source, count_of, is_dask, is_sparse, library, number_of, read_rows, snapshot
 from gpuprox._measures import CATALOGUE, find_measure
 from gpuprox._results import Neighbors, RadiusNeighbors
-from gpuprox._types import Array, dtype_name
+from gpuprox._types import Array, dtype_name, picked
 
 
 class Reference:
@@ -119,8 +119,7 @@ class Reference:
             sizes = [size for size, single in zip((query.n, query.m), singles) if not single]
             query.matrix(similarity, query.entered_out(out, (*query.batch, *sizes)))
             return out
-        result = query.leave(query.matrix(similarity))
-        return result[(..., *(0 if single else slice(None) for single in singles))][()] if any(singles) else result
+        return picked(query.leave(query.matrix(similarity)), *singles)
 
     def cdist(self, X: Array | None = None, *, out: Array | None = None, **resources: Unpack[Resources]) -> Array:
         """The dissimilarity of each row of `X` to each row of the reference. See `gpuprox.cdist`."""

@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import haversine_distances
 import gpuprox as gp
 
 MEASURES = list(gp.measures())
+OUTSIDE = Path(__file__).parents[2] / "shared" / "reference"
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 OPTIONS = {"minkowski": {"p": 1.7}, "tversky": {"alpha": 0.3, "beta": 0.9}}
 soergel = gp.Measure(
@@ -21,14 +22,17 @@ soergel = gp.Measure(
 
 def outside_file(name):
     """Third-party data is not in the repository. Tests that need it look beside the checkout."""
-    path = Path(__file__).parents[2] / "shared" / "reference" / name
+    path = OUTSIDE / name
     if not path.exists():
         pytest.skip(f"{name} is not beside the checkout")
     return path
 
 
 def stored_cases(name):
-    return json.loads((Path(__file__).parent / "data" / name).read_text())["cases"]
+    """Generated inputs with another tool's answers, and those on third-party data if they are at hand."""
+    paths = [Path(__file__).parent / "data" / name, OUTSIDE / name]
+    cases = {case["name"]: case for path in paths if path.exists() for case in json.loads(path.read_text())["cases"]}
+    return [pytest.param(case, id=name) for name, case in cases.items()]
 
 
 def accepting(option):
@@ -89,13 +93,14 @@ def expected(name, x, y, w=None, omit=False, **options):
     if name.endswith("mahalanobis"):
         return distance.cdist(x, y, "mahalanobis", VI=np.linalg.inv(np.cov(y.T))) ** (1 + name.startswith("sq"))
     w = np.ones(x.shape[1]) if w is None else np.asarray(w, float)
-    fitted = {"seuclidean": {"V": np.nanvar(y, 0, ddof=1)}, "gower": {"ranges": np.nanmax(y, 0) - np.nanmin(y, 0)}}
+    fitted = {"V": np.nanvar(y, 0, ddof=1)} if name == "seuclidean" else {}
+    fitted = {"ranges": np.nanmax(y, 0) - np.nanmin(y, 0)} if name == "gower" else fitted
     out = np.full((len(x), len(y)), np.nan)
     for i, j in np.ndindex(out.shape):
         kept = ~np.isnan(x[i] + y[j])
         if kept.all() or (omit and kept.any()):
             growth = w.sum() / w[kept].sum() if gp.measures()[name].grows else 1
-            own = {key: value[kept] for key, value in fitted.get(name, {}).items()}
+            own = {key: value[kept] for key, value in fitted.items()}
             with np.errstate(all="ignore"):
                 out[i, j] = _pair(name, x[i, kept], y[j, kept], w[kept] * growth, options | own)
     return out

@@ -121,6 +121,12 @@ def spans(count: int, step: float) -> list[tuple[int, int]]:
     return [(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def spans_of_work(work: np.ndarray, step: float) -> list[tuple[int, int]]:
+    """Consecutive ranges of items that each hold about `step` of work, or one item."""
+    starts = np.flatnonzero(np.diff((np.cumsum(work) - 1) // step, prepend=-1)).tolist()
+    return list(zip(starts, [*starts[1:], len(work)]))
+
+
 def free_host_bytes() -> float:
     import psutil
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator
-from functools import cache, reduce
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuprox._engine import bits
+from gpuprox._engine.chunks import summarized
 from gpuprox._engine.context import Context
 from gpuprox._engine.formula import Form, formula_of
 from gpuprox._engine.graph import Program, X, Y, node
@@ -25,7 +25,7 @@ from gpuprox._types import Array, dtype_name, real_name
 
 _LARGEST_SPECIAL_PARAMETER = 64
 _TEMPORARY_BYTES = 128  # for each number of a chunk, while it is summarized or encoded
-_CHUNK_BYTES = 2**25
+_CHUNK_BYTES = 2**24
 
 
 class Types(NamedTuple):
@@ -45,7 +45,7 @@ def choose_types(request: Request, route: Route, arrays: tuple[Array, ...]) -> T
         return Types(real, real)
     names = {dtype_name(array) for array in arrays}
     is_binary = request.bits or measure.reads == "presence" or names == {"bool"}
-    if is_binary and "bits" in measure.accepts and route.engine.packs_bits and request.w is None:
+    if is_binary and "bits" in measure.accepts and route.engine.fused and request.w is None:
         has_gaps = request.nan_policy == "omit" and any("float" in name for name in names)
         if not has_gaps:
             return Types(real, f"int{real[-2:]}", True)
@@ -130,8 +130,13 @@ class Plan:
     def _fit(self, reference: Source, summary: Any) -> tuple[tuple[str, ...], Any, float]:
         """Fit, and gather the operands with a value per column. Returns their names, and the total and top weight."""
         xp, measure, real = self.xp, self.measure, getattr(self.xp, self.types.real)
-        summarized = self.summarize if summary is None else lambda: summary
-        context = Context(self.route, self.types.real, self.width, reference.schema, summarized)
+        context = Context(
+            self.route,
+            self.types.real,
+            self.width,
+            reference.schema,
+            self.summarize if summary is None else lambda: summary,
+        )
         with np.errstate(all="ignore"):
             self.fitted = measure.fit(context, **self.request.fit_options) if measure.fit else {}
         w = self.fitted.get("_weights")
@@ -168,13 +173,8 @@ class Plan:
     def summarize(self) -> Any:
         if not self.reference.shape[-2]:
             raise ValueError(f"too few rows: {self.measure.name} is fitted on the reference, which has none")
-        summarize, chunks = self.measure.summarize, self.chunks(self.reference, self.request.limits)
-        assert summarize
-        parts = (chunk for _, chunk in chunks)
-        return reduce(
-            operator.add,
-            (summarize(self.xp, part) for part in (self.engine.uploads(parts) if self.route.streams else parts)),
-        )
+        assert self.measure.summarize
+        return summarized(self.route, self.measure.summarize, self.reference)
 
     def is_streamed(self, array: Array) -> bool:
         """Whether rows are prepared a piece at a time, rather than held."""
@@ -240,7 +240,8 @@ class Plan:
             return self.engine.dense(array, self.types.word)
         if packed and self.request.bits:
             return self.convert(array, limits)
-        parts = (self._weighed(self.convert(chunk, limits, shifts)) for _, chunk in self.chunks(array, limits))
+        chunks = [chunk for _, chunk in self.chunks(array, limits)]
+        parts = self.engine.map(lambda chunk: self._weighed(self.convert(chunk, limits, shifts)), chunks, limits)
         return self.engine.joined(parts, array.shape[-2], -2)
 
     def _distant_origin(self) -> Array | None:
@@ -264,7 +265,12 @@ class Plan:
             rows = bits.presence(xp, rows, getattr(xp, real))
         if self.measure.encode:
             with np.errstate(all="ignore"):
-                rows = call(self.measure.encode, {**self.fitted, "product": self._product(limits)}, xp, rows)
+                rows = call(
+                    self.measure.encode,
+                    {**self.fitted, "product": self._product(limits), "engine": self.engine},
+                    xp,
+                    rows,
+                )
         return self.engine.dense(rows, word)
 
     def _weighed(self, rows: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ _HOST_BLOCK_BYTES = 2**21  # larger blocks leave the cache
 class Portable:
     """`eager` says that values can be read. `recompute(function, *arrays)` calls without saving for the gradient."""
 
-    packs_bits = False
+    fused = False
 
     def __init__(
         self,
@@ -47,6 +47,17 @@ class Portable:
     def dense(self, array: Array, word: str) -> Array:
         """The array as programs read it."""
         return self.xp.astype(array, getattr(self.xp, word), copy=False)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any], limits: Limits) -> Iterable[Any]:
+        """The results in order, computed side by side if the engine can."""
+        return map(function, items)
+
+    def transposed(self, array: Array) -> Array:
+        return array.mT
+
+    def unsorted(self, values: Array, order: Array) -> Array:
+        """Put values that follow an `argsort` back in their first places."""
+        return self.xp.take_along_axis(values, self.xp.argsort(order, axis=-1, stable=False), axis=-1)
 
     def scope(self) -> AbstractContextManager[Any]:
         """Where arrays for this engine's device can be made."""

@@ -27,14 +27,17 @@ class Query:
         self.own, self.y = x is None, plan.reference
         self.x = self.y if x is None else x
         self.n, self.m, self.notices = self.x.shape[-2], self.y.shape[-2], Notices()
-        self.batch = _batch(self.x, self.y)
+        self.firsts: dict[str, int] = {}  # where each argument starts, if it is a block of a larger one
+        self.batch = batch_of(self.x, self.y)
         self.itemsize = 4 if plan.types.real == "float32" else 8
         self.whole = not (plan.route.streams or plan.is_streamed(self.x) or plan.is_streamed(self.y))
 
     def prepared(self, array: Array, argument: str, start: int = 0, stop: int | None = None) -> Rows:
         array = array if stop is None else array[..., start:stop, :]
         array = self.engine.upload(array) if self.plan.route.streams else array
-        return self.plan.rows(array, argument, start, self.limits._replace(advance=None), self.notices)
+        return self.plan.rows(
+            array, argument, start + self.firsts.get(argument, 0), self.limits._replace(advance=None), self.notices
+        )
 
     def held(self) -> Rows:
         if self.plan.held is None:
@@ -217,7 +220,7 @@ class Query:
             return self.engine.joined((norms(x) for _, x in self.x_pieces()), self.n, -1, out)
 
 
-def _batch(x: Array, y: Array) -> tuple[Any, ...]:
+def batch_of(x: Array, y: Array) -> tuple[Any, ...]:
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(
             f"X and Y must have the same number of columns, got shapes {tuple(x.shape)} and {tuple(y.shape)}"

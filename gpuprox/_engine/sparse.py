@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from gpuprox._engine.graph import walk
-from gpuprox._engine.job import Csr, Limits, spans
+from gpuprox._engine.job import Csr, Limits
 from gpuprox._engine.measure import call
 from gpuprox._engine.notices import Notices
 from gpuprox._engine.plan import Plan
@@ -27,10 +26,6 @@ class SparsePlan(Plan):
 
     def is_streamed(self, array: Array) -> bool:
         return False
-
-    def chunks(self, array: Array, limits: Limits) -> Iterator[tuple[int, Array]]:
-        for start, stop in spans(array.shape[0], min(limits.memory, 2**25) / 128 / self.width):
-            yield start, array[start:stop].toarray()
 
     def _rows_with(self, array: Any, entries: Array) -> Array:
         """A mask of the rows that store a marked entry."""
@@ -53,5 +48,5 @@ class SparsePlan(Plan):
             raise OptionError(f"{self.measure.name} picks attributes by position, so it does not take sparse rows")
         data = self.convert(array.data[None, :], limits)[0]
         if self.weights is not None:
-            data = xp.where(self.weights[0][array.indices] > 0, data, xp.zeros_like(data))
+            data = xp.where(self.weights[0, :][array.indices] > 0, data, xp.zeros_like(data))
         return Csr(data, dense(array.indices, "int64"), dense(array.indptr, "int64"), self.width)

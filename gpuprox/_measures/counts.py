@@ -42,7 +42,7 @@ def _shares(xp: Namespace, a: Array, over: Any) -> Array:
 
 def _refuse_negative_mass(xp: Namespace, rows: Array, argument: str) -> None:
     if not xp.isdtype(rows.dtype, "bool") and bool(xp.any(rows < 0)):
-        raise ValueError(f"{argument} holds {float(xp.min(rows[rows < 0])):g}, but a distribution has no negative mass")
+        raise ValueError(f"{argument} holds a value below 0, but a distribution has no negative mass")
 
 
 _DISTRIBUTIONS: dict[str, Any] = {

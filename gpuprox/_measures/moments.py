@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_lazy_array
 
 from gpuprox._exact import difference
 from gpuprox._types import Array, Namespace
@@ -49,14 +49,37 @@ class Moments:
 
     @staticmethod
     def of(xp: Namespace, rows: Array, full: bool) -> Moments:
+        rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
+        return (not is_lazy_array(rows) and Moments._of_ordinary(xp, rows, full)) or Moments._of_any(xp, rows, full)
+
+    @staticmethod
+    def _of_ordinary(xp: Namespace, rows: Array, full: bool) -> Moments | None:
+        """In a third of the passes, if no value is missing and no square is out of range."""
+        origin = xp.astype(rows[..., :1, :], rows.dtype, copy=True)
+        centred = difference(xp, rows, origin)
+        mean = xp.ones_like(centred[..., :1]).mT @ centred / rows.shape[-2]
+        centred -= mean
+        scatter = centred.mT @ centred if full else xp.ones_like(centred[..., :1]).mT @ (centred * centred)
+        squares, limits = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter, xp.finfo(mean.dtype)
+        small = squares < float(limits.smallest_normal) ** 0.5
+        if not bool(xp.all(squares < float(limits.max) ** 0.5)) or (
+            bool(xp.any(small)) and bool(xp.any(small & (centred != 0)))
+        ):
+            return None
+        divisor = xp.sqrt(xp.where(small, 1.0, squares))
+        scatter = scatter / (divisor.mT * divisor if full else divisor**2)
+        count = xp.full_like(mean[..., :1] if full else mean, rows.shape[-2])
+        return Moments(count, origin, xp.where(small, 0.0, divisor), mean / divisor, scatter, full)
+
+    @staticmethod
+    def _of_any(xp: Namespace, rows: Array, full: bool) -> Moments:
         missing = xp.isnan(rows)
         missing = xp.any(missing, axis=-1, keepdims=True) if full else missing
-        origin = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
         if xp.isdtype(rows.dtype, "real floating"):
             origin = xp.max(xp.where(missing, -math.inf, rows), axis=-2, keepdims=True)
             origin = xp.where(origin == -math.inf, 0.0, origin)
         else:
-            origin = xp.max(origin, axis=-2, keepdims=True)
+            origin = xp.max(rows, axis=-2, keepdims=True)
         shifted = xp.where(missing, 0.0, difference(xp, rows, origin))
         count = xp.sum(xp.astype(~missing, shifted.dtype), axis=-2, keepdims=True)
         unit = -xp.min(shifted, axis=-2, keepdims=True)

@@ -1,17 +1,11 @@
-"""Ranks along the last axis."""
+"""Order, ties and ranks along the last axis."""
 
 from __future__ import annotations
 
 import math
-
-from array_api_compat import device
+from typing import Any, NamedTuple
 
 from gpuprox._types import Array, Namespace, widest_float
-
-
-def unsorted(xp: Namespace, values: Array, order: Array) -> Array:
-    """Put values that follow an `argsort` back in their first places."""
-    return xp.take_along_axis(values, xp.argsort(order, axis=-1, stable=False), axis=-1)
 
 
 def run_starts(xp: Namespace, ordered: Array) -> Array:
@@ -19,15 +13,40 @@ def run_starts(xp: Namespace, ordered: Array) -> Array:
     return xp.concat([xp.ones_like(ordered[..., :1], dtype=xp.bool), ordered[..., 1:] != ordered[..., :-1]], axis=-1)
 
 
-def average_ranks(xp: Namespace, rows: Array) -> Array:
-    """Ranks from 0, with equal values sharing their mean. NaN stays NaN."""
-    where, width = device(rows), rows.shape[-1]
-    rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
-    order = xp.argsort(rows, axis=-1, stable=False)
-    starts = xp.astype(run_starts(xp, xp.take_along_axis(rows, order, axis=-1)), order.dtype)
-    # With the runs of all rows numbered in turn, one search finds where each begins and ends.
-    runs = xp.cumulative_sum(xp.reshape(starts, (-1,)))
-    edges = xp.searchsorted(runs, xp.arange(1, runs.shape[0] + 2, dtype=runs.dtype, device=where))
-    twice = xp.take(edges, runs - 1) % width + (xp.take(edges, runs) - 1) % width
-    ranks = xp.astype(unsorted(xp, xp.reshape(twice, rows.shape), order), widest_float(xp, where)) / 2
-    return xp.where(xp.isnan(rows), math.nan, ranks)
+def run_bounds(engine: Any, starts: Array) -> tuple[Array, Array]:
+    """For each place, where its run begins and where it ends."""
+    xp, width = engine.xp, starts.shape[-1]
+    if engine.eager and bool(xp.all(starts)):
+        first = xp.zeros(starts.shape, dtype=engine.index, device=engine.device) + engine.arange(width)
+        return first, first + 1
+    flat = xp.reshape(starts, (-1,))
+    runs = xp.cumulative_sum(xp.astype(flat, engine.index))
+    edges = xp.nonzero(flat)[0] if engine.eager else xp.searchsorted(runs, 1 + engine.arange(flat.shape[0]))
+    edges = xp.astype(edges, engine.index, copy=False) % width
+    following = xp.roll(edges, -1)
+    first, end = (
+        xp.reshape(xp.take(a, runs - 1), starts.shape) for a in (edges, xp.where(following == 0, width, following))
+    )
+    return first, end
+
+
+class Sorted(NamedTuple):
+    """The order of some rows and, for each place in that order, the bounds of its run of equal values."""
+
+    order: Array
+    first: Array
+    end: Array
+
+    @staticmethod
+    def of(engine: Any, rows: Array) -> Sorted:
+        xp = engine.xp
+        rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
+        order = xp.argsort(rows, axis=-1, stable=False)
+        return Sorted(order, *run_bounds(engine, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
+
+
+def average_ranks(xp: Namespace, rows: Array, *, engine: Any) -> Array:
+    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN."""
+    order, first, end = Sorted.of(engine, rows)
+    ranks = xp.astype(engine.unsorted(first + end, order), widest_float(xp, engine.device)) / 2
+    return xp.where(xp.isnan(rows), math.nan, ranks) if xp.isdtype(rows.dtype, "real floating") else ranks

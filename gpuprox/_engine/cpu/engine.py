@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpuprox._engine.cpu import kernels, screening, sinks
+from gpuprox._engine.cpu import helpers, kernels, screening, sinks, target, threads
 from gpuprox._engine.cpu.frame import Step
 from gpuprox._engine.cpu.heaps import Heaps
-from gpuprox._engine.cpu.launch import Launch, address, grid_tasks
+from gpuprox._engine.cpu.launch import Launch, address, aligned, grid_tasks
 from gpuprox._engine.cpu.lower import Across
+from gpuprox._engine.cpu.schedule import MOST_WORK, step_work
 from gpuprox._engine.cpu.sparse import SparseLaunch
-from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally
+from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
 from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
 
+_SMALL_ARRAY = 2**16  # numbers, for which NumPy is as quick
 _LEAST_MIRRORED_COST = 96  # below this, measuring a pair again is quicker than copying it
 
 
@@ -25,16 +28,69 @@ def _launch(job: Job) -> Launch:
 
 
 class Cpu(Portable):
-    packs_bits = True
+    fused = True
 
     def __init__(self) -> None:
         super().__init__(np, "cpu", on_host=True)
 
     def dense(self, array: Array, word: str) -> Array:
+        if array.ndim == 2 and array.flags.f_contiguous and array.size > _SMALL_ARRAY and array.itemsize in (4, 8):
+            array = self.transposed(array.T)
         if array.dtype == word and array.flags.c_contiguous:
             return array
         with np.errstate(over="ignore"):
             return array.astype(word, order="C")
+
+    def transposed(self, array: Array) -> Array:
+        """In C order. NumPy's own copy misses the cache at every element."""
+        plain = array.ndim == 2 and array.itemsize in (4, 8) and array.strides[1] == array.itemsize
+        if not plain or array.size <= _SMALL_ARRAY or array.strides[0] % array.itemsize or array.T.flags.c_contiguous:
+            return np.ascontiguousarray(array.mT)
+        (rows, columns), out = array.shape, np.empty(array.shape[::-1], array.dtype)
+        run, stride = helpers.transposer(8 * array.itemsize, target.host()).run, array.strides[0] // array.itemsize
+
+        def copy(_: int, block: tuple[int, ...]) -> None:
+            top, bottom, left, right = block
+            for j in range(left, right, 256):
+                source, place = address(array[top:, j:]), address(out[j:, top:])
+                run(source, None, place, bottom - top, bottom - top, min(256, right - j), stride, rows)
+
+        height = max(256, 2**18 // min(columns, 1024) // 16 * 16)
+        threads.run(copy, [[(*i, *j)] for j in spans(columns, 1024) for i in spans(rows, height)], Limits())
+        return out
+
+    def unsorted(self, values: Array, order: Array) -> Array:
+        out = np.empty_like(values, order="C")
+        starts = order.shape[-1] * np.arange(math.prod(order.shape[:-1])).reshape(*order.shape[:-1], 1)
+        out.reshape(-1)[order + starts] = values
+        return out
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any], limits: Limits) -> Iterator[Any]:
+        for start, stop in spans(len(items), 4 * threads.thread_count(limits)):
+            results = dict.fromkeys(range(start, stop))
+            threads.run(lambda _, k, into=results: into.update({k: function(items[k])}), [[k] for k in results], limits)  # type: ignore[misc]
+            yield from results.values()
+
+    def loop(
+        self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
+    ) -> None:
+        """Run a body of `loops` over its jobs, whose last column is their work, with `room` integers of scratch."""
+        from gpuprox._engine.cpu.loops import compiled
+
+        kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
+        run, given = compiled(body, kinds), [a if isinstance(a, int) else address(a) for a in arguments]
+        spaces: dict[int, np.ndarray] = {}
+        stopped = np.zeros(1, np.int64)
+
+        def work(worker: int, span: tuple[int, int]) -> None:
+            if worker not in spaces:
+                spaces[worker] = aligned(8 * room)
+            run(address(jobs[span[0] :]), span[1] - span[0], address(spaces[worker]), room, address(stopped), *given)
+
+        count = min(threads.thread_count(limits), max(1, limits.memory // (8 * room)))
+        steps = spans_of_work(jobs[:, -1], step_work(float(jobs[:, -1].sum()), count))
+        interrupt = (lambda: stopped.fill(1)) if jobs[:, -1].max() > MOST_WORK else None
+        threads.run(work, [[step] for step in steps], limits._replace(threads=count), interrupt)
 
     def matrix(self, job: Job, out: Array | None = None) -> Array:
         """`out` may have any strides but the last."""

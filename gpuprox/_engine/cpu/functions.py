@@ -89,7 +89,8 @@ def _pow(x: Value, p: Value) -> Value:
     fraction = (p.call("fma", whole, -n) + rest).at_most(1).at_least(-1)
     special = (p < 0).select(1 / size, size)
     result = ((size > 0) & (size < math.inf)).select(_join_exp(n, fraction * math.log(2)), special)
-    signed = (p.call("rint") != p).select(math.nan, ((p * 0.5).call("rint") * 2 == p).select(result, -result))
+    whole_power = ((p * 0.5).call("rint") * 2 == p).select(result, -result)
+    signed = (p.call("rint") == p).select(whole_power, (size == math.inf).select(result, math.nan))
     return (p == 0).select(1, (x < 0).select(signed, result))
 
 

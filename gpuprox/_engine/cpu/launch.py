@@ -18,6 +18,7 @@ from gpuprox._engine.job import Job, Rows
 from gpuprox._types import Array
 
 _STRIP_BYTES = 384 * 1024  # well within the second-level cache
+_WIDE_STRIP_BYTES = 2**22  # of rows that are read in place, from the last-level cache
 WIDEST_PANEL = 4096  # wider rows would not leave one panel there
 _FINISH_COST = 24
 _ONE_BATCH = np.zeros(3, np.int64)
@@ -27,7 +28,7 @@ def address(array: Array | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
-def _aligned(size: int) -> np.ndarray:
+def aligned(size: int) -> np.ndarray:
     space = np.zeros(size + 64, np.uint8)
     return space[-address(space) % 64 :]
 
@@ -71,6 +72,7 @@ class Launch:
             tile.cells * lanes,
             min(_STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16, self.job.limits.memory // 8),
         )
+        room = room if self.kind is Across else _WIDE_STRIP_BYTES
         self.strip = unit * max(1, min(room // (unit * self.row_bytes), -(-self.m // unit)))
         self.scratch_bytes = self.strip * self.row_bytes if self.kind is Across else 0
         return tile
@@ -90,7 +92,7 @@ class Launch:
 
         def work(worker: int, step: Step) -> int:
             if worker not in spaces:
-                spaces[worker] = _aligned(self.scratch_bytes)
+                spaces[worker] = aligned(self.scratch_bytes)
 
             def call(step: Step) -> None:
                 self.kernel.run(self.operands, pack_step(*step[:-2], address(spaces[worker]), self.strip))

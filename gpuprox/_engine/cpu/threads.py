@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import cache
 from typing import TypeVar
 
@@ -25,9 +26,17 @@ def thread_count(limits: Limits) -> int:
     return limits.threads or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def run(work: Callable[[int, Step], int | None], tasks: Sequence[Iterable[Step]], limits: Limits) -> None:
-    """Call `work(worker, step)`, which may return a number of pairs done. A task's steps run in order, on one worker."""
-    waiting, failed = iter(tasks), []
+def run(
+    work: Callable[[int, Step], int | None],
+    tasks: Sequence[Iterable[Step]],
+    limits: Limits,
+    interrupt: Callable[[], None] | None = None,
+) -> None:
+    """Call `work(worker, step)`, which may return a number of pairs done. A task's steps run in order, on one worker.
+
+    For long steps give `interrupt`, which makes them return early. The calling thread then only waits.
+    """
+    waiting, failed, count = iter(tasks), [], min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
 
     def serve(worker: int) -> None:
         try:
@@ -42,17 +51,21 @@ def run(work: Callable[[int, Step], int | None], tasks: Sequence[Iterable[Step]]
             failed.append(worker)
             raise
 
-    helpers = [_pool().submit(serve, worker) for worker in range(1, min(thread_count(limits), len(tasks)))]
+    if count == 1 and not interrupt:
+        return serve(0)
+    helpers = []
     try:
-        serve(0)
-    finally:
+        for worker in range(0 if interrupt else 1, count):
+            helpers.append(_pool().submit(copy_context().run, serve, worker))
+        if not interrupt:
+            serve(0)
+            helpers = [helper for helper in helpers if not helper.cancel()]
+        for helper in helpers:
+            helper.result()
+    except BaseException:
+        failed.append(0)
+        if interrupt:
+            interrupt()
         # Kernels write to the caller's arrays, so none may outlive the call.
-        started = [helper for helper in helpers if not helper.cancel()]
-        try:
-            wait(started)
-        except BaseException:
-            failed.append(0)
-            wait(started)
-            raise
-    for helper in started:
-        helper.result()
+        wait([helper for helper in helpers if not helper.cancel()])
+        raise

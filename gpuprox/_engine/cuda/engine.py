@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from gpuprox._engine.cuda import kernels
+from gpuprox._engine.cuda import kernels, loops
 from gpuprox._engine.cuda.card import Card
 from gpuprox._engine.graph import SUM_BLOCK, term_cost
-from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Rows, Tally, spans
+from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
 from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
 
@@ -20,6 +20,7 @@ _LARGEST_GRID = 65535  # along its second and third axes
 _LAUNCH_WORK = 2e12  # instructions: about a tenth of a second, so that Ctrl-C is seen
 _LEAST_MIRRORED_COST = 128  # below this, scattered stores cost more than measuring again
 _LONGEST_PLAIN_SUM = {"float32": SUM_BLOCK, "float64": 4096}
+_MOST_WARPS = 8192
 _FIRST_COLUMNS, _GROWTH = 512, 4
 
 
@@ -29,7 +30,7 @@ def _length(rows: Rows) -> float:
 
 
 class Cuda(Portable):
-    packs_bits = True
+    fused = True
 
     def __init__(self, card: Any) -> None:
         super().__init__(card.xp, card.device)
@@ -146,6 +147,20 @@ class Cuda(Portable):
             best = (starts[:-1, None] + self.arange(k)).reshape(distances.shape)
             distances, indices, done, size = values[best], columns[best], done + size, _GROWTH * size
         return distances, indices
+
+    def loop(
+        self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
+    ) -> None:
+        """Run a body of `loops`, with a warp for each job at a time. The last column of `jobs` is its work."""
+        kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
+        source, table = loops.source(body, kinds), self.upload(jobs)
+        warps = max(1, min(len(jobs), _MOST_WARPS, limits.memory // (16 * room)))
+        scratch = self.xp.zeros(warps * room, dtype="int64", device=self.device)
+        stopped = self.xp.zeros(1, dtype="int64", device=self.device)
+        for start, stop in spans_of_work(jobs[:, -1], _LAUNCH_WORK / 100):
+            first = [table[start:stop], stop - start, scratch, room, stopped]
+            self.card.launch(source, (min(warps, stop - start), 1, 1), loops.LANES, [*first, *arguments])
+            self.card.wait()
 
     def rows(self, job: Job) -> Rows:
         result = super().rows(job)

@@ -167,7 +167,9 @@ def merging(program: Program, sink: int) -> Kernel:
         owners: Any, out: Any, found: Any, bounds: Any, n: Any, m: Any, width: Any, first_row: Any, special: Any,
     ) -> None:  # fmt: skip
         j = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)
-        i = j if sink == PAIRED else first_row + np.int64(jit.blockIdx.y)
+        i = first_row + np.int64(jit.blockIdx.y)
+        if sink == PAIRED:
+            i = j
         if j < m and (j >= i or sink == WITHIN or (sink == MATRIX and special == 0)):
             o = operands(x, x_columns, x_starts, y, y_columns, y_starts, columns, scalars, width)
             put(whole_pair(o, i, j), out, found, bounds, owners[3], i, j, n, m, special)

@@ -1,0 +1,1 @@
+"""Measures between variables, which are the columns of a matrix."""

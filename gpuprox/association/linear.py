@@ -1,0 +1,265 @@
+"""Covariance and correlation."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, Literal, Unpack
+
+from array_api_compat import device
+
+from gpuprox._engine.chunks import mapped, row_spans, summarized
+from gpuprox._engine.context import Context
+from gpuprox._engine.job import spans
+from gpuprox._engine.measure import Measure
+from gpuprox._engine.plan import Plan, Types
+from gpuprox._engine.query import Query
+from gpuprox._engine.request import NanPolicy, Resources, read_request
+from gpuprox._engine.route import Route
+from gpuprox._inputs.arrays import Source
+from gpuprox._measures import inner, whitening
+from gpuprox._measures.moments import Moments
+from gpuprox._measures.ranks import Sorted, average_ranks
+from gpuprox._messages import one_of, warn
+from gpuprox._types import Array, Namespace, dtype_name
+from gpuprox.association.variables import Columns, Setting, Variables
+
+_MOST_FUSED_ROWS = 4096  # for more, BLAS makes better use of the cache
+_PRODUCT_ROWS = 2048  # at a time: few enough for float32 sums, and enough to pay for adding the products
+
+
+def _centred(xp: Namespace, a: Array, over: Any) -> Array:
+    a = a - over.max(a)
+    return a - over.sum(a) / over.width
+
+
+_PAIRWISE_COVARIANCE = Measure(
+    "covariance",
+    prepare=_centred,
+    term=lambda xp, a, b: a * b,
+    similarity=lambda xp, total, *, width: total / (width - 1),
+    grows=False,
+    invariances=frozenset({"shift"}),
+)
+_PEARSON = replace(inner.correlation, undefined="")
+
+
+def _between_rows(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Array:
+    """The fused kernels, on variables as rows."""
+    request = read_request(measure, {"nan_policy": "omit" if omit else "propagate"})
+    plan = Plan.of(request, Route(setting.engine), Types(setting.real, setting.real), Source(y))
+    return Query(plan, None if x is y else x, setting.limits._replace(progress=False)).matrix(similarity=True)
+
+
+def _rows(setting: Setting, x: Columns, y: Columns, change: Any = lambda rows: rows) -> tuple[Array, Array]:
+    rows = change(setting.engine.transposed(x.values))
+    return rows, rows if y is x else change(setting.engine.transposed(y.values))
+
+
+def column_moments(xp: Namespace, rows: Array) -> Moments:
+    return Moments.of(xp, rows, full=False)
+
+
+def standardized_product(xp: Namespace, real: str, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+    """What some rows add to the correlations of the whole. A constant column gives 0."""
+
+    def scores(rows: Array, moments: Moments) -> Array:
+        length = moments.unit * xp.sqrt(moments.scatter)
+        return xp.astype(moments.centred(rows) / xp.where(length == 0, 1.0, length), getattr(xp, real), copy=False)
+
+    left = scores(x, of_x)
+    return xp.astype(left.mT @ (left if y is x else scores(y, of_y)), of_x.mean.dtype, copy=False)
+
+
+def from_products(xp: Namespace, products: Array, of_x: Moments, of_y: Moments, scaled: bool) -> Array:
+    """Correlations if `scaled`, and else covariances."""
+    spread_x, spread_y = of_x.deviation().mT, of_y.deviation()
+    products = xp.clip(products, min=-1, max=1)
+    if of_x is of_y:
+        own = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
+        products = xp.where(own & ~xp.isnan(products), 1.0, (products + products.mT) / 2)
+    return (
+        xp.where((spread_x == 0) | (spread_y == 0), math.nan, products) if scaled else products * (spread_x * spread_y)
+    )
+
+
+def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
+    xp, of_x = setting.xp, summarized(setting.route, column_moments, x)
+    of_y = of_x if y is x else summarized(setting.route, column_moments, y)
+
+    def product(start: int, stop: int) -> Array:
+        left = x[..., start:stop, :]
+        return standardized_product(xp, setting.real, left, left if y is x else y[..., start:stop, :], of_x, of_y)
+
+    ranges = row_spans(setting.engine, x if x.shape[-1] > y.shape[-1] else y, _PRODUCT_ROWS)
+    return from_products(xp, reduce(operator.add, (product(*span) for span in ranges)), of_x, of_y, scaled)
+
+
+def _omits(setting: Setting, x: Columns, y: Columns) -> bool:
+    xp, floats = setting.xp, [c.values for c in (x, y) if "float" in dtype_name(c.values)]
+    return setting.omit and (not setting.engine.eager or any(bool(xp.any(xp.isnan(values))) for values in floats))
+
+
+def _suits_kernel(setting: Setting, x: Columns) -> bool:
+    return setting.engine.fused and setting.engine.on_host and x.values.shape[-2] <= _MOST_FUSED_ROWS
+
+
+def covariances(setting: Setting, x: Columns, y: Columns) -> Array:
+    if (omit := _omits(setting, x, y)) or _suits_kernel(setting, x):
+        return _between_rows(setting, _PAIRWISE_COVARIANCE, *_rows(setting, x, y), omit)
+    return _by_products(setting, x.values, y.values, scaled=False)
+
+
+def pearson(setting: Setting, x: Columns, y: Columns) -> Array:
+    if (omit := _omits(setting, x, y)) or _suits_kernel(setting, x):
+        return _between_rows(setting, _PEARSON, *_rows(setting, x, y), omit)
+    return _by_products(setting, x.values, y.values, scaled=True)
+
+
+def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
+    if _omits(setting, x, y):
+        return _spearman_with_gaps(setting, x, y)
+    rank = partial(
+        mapped,
+        setting.engine,
+        partial(average_ranks, setting.xp, engine=setting.engine),
+        limits=setting.limits._replace(advance=None),
+    )
+    ranks = _rows(setting, x, y, rank)
+    left = x._replace(values=ranks[0].mT)
+    return pearson(setting._replace(omit=False), left, left if y is x else y._replace(values=ranks[1].mT))
+
+
+def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
+    """Each pair is ranked anew on the rows that both have, by counting those rows along each column's order."""
+    xp, engine = setting.xp, setting.engine
+    if max(x.values.ndim, y.values.ndim) > 2:
+        raise ValueError("Spearman's correlation with nan_policy='omit' takes no batch axes")
+
+    def described(rows: Array) -> tuple[Array, ...]:
+        order, first, end = Sorted.of(engine, rows)
+        return ~xp.isnan(rows), order, engine.unsorted(first, order), engine.unsorted(end, order)
+
+    def centred_ranks(both: Array, count: Array, *places: Array) -> Array:
+        def gather(values: Array, index: Array) -> Array:
+            return (
+                xp.take(values, index[0, :], axis=1)
+                if index.shape[0] == 1
+                else xp.take_along_axis(values, index, axis=1)
+            )
+
+        before = xp.cumulative_sum(gather(both, places[0]), axis=1, dtype=xp.int32, include_initial=True)
+        return xp.astype((gather(before, places[1]) + gather(before, places[2]) - count) * both, setting.wide)
+
+    def line(i: int) -> Array:
+        parts, own = [], [part[i : i + 1, :] for part in of_x]
+        skipped = i if y is x else 0
+        for start, stop in spans(y.count - skipped, 2**16 / x.values.shape[0]):
+            others = [part[skipped + start : skipped + stop, :] for part in of_y]
+            both = xp.astype(own[0] & others[0], xp.int32)
+            count = xp.sum(both, axis=1, keepdims=True, dtype=xp.int32)
+            a, b = centred_ranks(both, count, *own[1:]), centred_ranks(both, count, *others[1:])
+            parts.append(xp.vecdot(a, b) / xp.sqrt(xp.vecdot(a, a) * xp.vecdot(b, b)))
+        return xp.concat([xp.zeros(skipped, dtype=setting.wide, device=engine.device), *parts])
+
+    of_x, of_y = _rows(setting, x, y, described)
+    result = xp.stack(list(engine.map(line, range(x.count), setting.limits)))
+    return result + xp.triu(result, k=1).mT if y is x else result
+
+
+def warn_of_constants(xp: Namespace, sides: Sequence[tuple[Moments, Sequence[Any], str]]) -> None:
+    constant = [(moments.unit * moments.scatter == 0, names, argument) for moments, names, argument in sides]
+    places = [
+        f"{whitening.columns_where(xp, flags, names)} of {argument}"
+        for flags, names, argument in constant
+        if xp.any(flags)
+    ]
+    if places:
+        warn(f"correlation is NaN for columns that are constant: {'; '.join(places)}")
+
+
+def _warning_of_constants(statistic: Any, setting: Setting, x: Columns, y: Columns) -> Array:
+    result, xp = statistic(setting, x, y), setting.xp
+    # A constant column is NaN against every other, so one row and one column tell whether to look.
+    if setting.engine.eager and any(bool(xp.any(xp.isnan(edge))) for edge in (result[..., :1, :], result[..., :1])):
+        sides = [x] if y is x else [x, y]
+        warn_of_constants(
+            xp, [(summarized(setting.route, column_moments, c.values), c.names, c.argument) for c in sides]
+        )
+    return result
+
+
+CORRELATIONS = {"pearson": pearson, "spearman": spearman}
+
+
+def _linear(variables: Variables, statistic: Any, scaled: bool | None) -> Array:
+    variables.need_rows(2, "correlation" if scaled is not False else "a covariance")
+    if variables.is_dask and scaled is not None and variables.nan_policy == "propagate":
+        from gpuprox.association.dask import by_row_blocks
+
+        return variables.shaped(by_row_blocks(variables, scaled))
+    return variables.shaped(variables.compute(statistic))
+
+
+def covariance(
+    X: Array, Y: Array | None = None, *, nan_policy: NanPolicy = "propagate", **resources: Unpack[Resources]
+) -> Array:
+    """The covariance of each column of `X` with each column of `Y`, over n − 1. By default `Y` is `X`.
+
+    A vector is one variable, whose axis is dropped. Leading axes are batches, and a table's names label the result.
+    With `nan_policy="omit"` each pair is measured on the rows that both have.
+
+    >>> gp.covariance([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]])
+    array([[2.5 , 1.25],
+           [1.25, 3.7 ]])
+    """
+    return _linear(Variables(X, Y, nan_policy, resources, batches=True), covariances, False)
+
+
+def correlation(
+    X: Array,
+    Y: Array | None = None,
+    method: Literal["pearson", "spearman"] = "pearson",
+    *,
+    nan_policy: NanPolicy = "propagate",
+    **resources: Unpack[Resources],
+) -> Array:
+    """Like `covariance`, for Pearson's or Spearman's correlation. That of a constant column is NaN.
+
+    >>> float(gp.correlation([1, 2, 3, 4], [1, 4, 9, 100], "spearman"))
+    1.0
+    """
+    one_of("method", method, CORRELATIONS)
+    statistic = partial(_warning_of_constants, CORRELATIONS[method])
+    return _linear(Variables(X, Y, nan_policy, resources, batches=True), statistic, method == "pearson" or None)
+
+
+def _precisions(allow_singular: bool, setting: Setting, x: Columns, _: Columns) -> Array:
+    xp, moments = setting.xp, summarized(setting.route, partial(Moments.of, full=True), x.values)
+    context = Context(setting.route, setting.real, x.count, None, lambda: moments)
+    context.names = x.names
+    factor = whitening.from_covariance(
+        context, whitening.standardize_moments(context, moments, allow_singular), allow_singular
+    )
+    inverse = factor @ factor.mT
+    return xp.where(setting.omit | (moments.count == x.values.shape[-2]), (inverse + inverse.mT) / 2, math.nan)
+
+
+def inverse_covariance(X: Array, *, allow_singular: bool = False, nan_policy: NanPolicy = "propagate") -> Array:
+    """The inverse of `covariance(X)`, factored in the widest float on the data's device.
+
+    A singular covariance raises, and names the dependent columns. With `allow_singular`, a direction with no variance
+    gets a very large entry, as in the Mahalanobis distance. `nan_policy="omit"` leaves out incomplete rows.
+
+    >>> gp.inverse_covariance([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]]).round(4)
+    array([[ 0.4813, -0.1626],
+           [-0.1626,  0.3252]])
+    """
+    variables = Variables(X, None, nan_policy, {}, batches=True)
+    if variables.is_dask:
+        raise TypeError("inverse_covariance does not take Dask arrays: invert the computed covariance")
+    variables.need_rows(2, "a covariance")
+    return variables.shaped(variables.compute(partial(_precisions, allow_singular)))

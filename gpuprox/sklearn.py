@@ -1,0 +1,74 @@
+"""Exact neighbour graphs for scikit-learn's estimators."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from gpuprox._engine.measure import Measure
+from gpuprox._inputs.arrays import count_of, is_table
+from gpuprox._measures import find_measure
+from gpuprox._messages import optional
+from gpuprox._types import Array
+from gpuprox.reference import Reference
+
+optional("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+
+class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Turn rows into the sparse graph of distances that an estimator takes with `metric="precomputed"`.
+
+    Args:
+        n_neighbors: As in scikit-learn, a row has one more than this, since a fitted row finds itself.
+        radius: If given, a row has every neighbour within it instead.
+        metric: A name or a `Measure`.
+        metric_params: Options of `gpuprox.cdist`, such as `{"p": 3}` or `{"device": "cuda"}`.
+
+    >>> from sklearn.cluster import DBSCAN
+    >>> from sklearn.pipeline import make_pipeline
+    >>> steps = NeighborsTransformer(radius=2), DBSCAN(eps=2, min_samples=2, metric="precomputed")
+    >>> make_pipeline(*steps).fit_predict([[0], [1], [8], [9], [30]])
+    array([ 0,  0,  1,  1, -1])
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 5,
+        *,
+        radius: float | None = None,
+        metric: str | Measure = "euclidean",
+        metric_params: dict[str, Any] | None = None,
+    ) -> None:
+        self.n_neighbors, self.radius, self.metric, self.metric_params = n_neighbors, radius, metric, metric_params
+
+    def __sklearn_tags__(self) -> Any:
+        tags, accepts = super().__sklearn_tags__(), find_measure(self.metric).accepts
+        tags.input_tags.sparse = "sparse" in accepts
+        tags.input_tags.allow_nan = "gaps" in accepts or (self.metric_params or {}).get("nan_policy") == "omit"
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _rows(self, X: Array, reset: bool) -> Array:
+        if is_table(X) and find_measure(self.metric).reads in ("codes", "mixed"):
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        finite = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
+        rows = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
+        return X if is_table(X) else rows
+
+    def fit(self, X: Array, y: Any = None) -> Self:
+        count_of(self.n_neighbors, "n_neighbors")
+        rows = self._rows(X, reset=True)
+        self.reference_ = Reference(rows, self.metric, **(self.metric_params or {}))
+        self.n_samples_fit_ = self._n_features_out = np.shape(rows)[0]
+        return self
+
+    def transform(self, X: Array) -> Any:
+        check_is_fitted(self)
+        rows = self._rows(X, reset=False)
+        if self.radius is not None:
+            return self.reference_.radius_neighbors(rows, radius=self.radius).to_sparse()
+        return self.reference_.knn(rows, k=min(self.n_neighbors + 1, self.n_samples_fit_)).to_sparse()

@@ -1,0 +1,141 @@
+"""Memory maps, streaming through a GPU, workspace limits, threads, fork and Ctrl-C."""
+
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from references import OPTIONS, close, sample
+from test_neighbors import same
+
+import gpuprox as gp
+from gpuprox._engine import route
+
+NAMES = ["euclidean", "cosine", "jaccard", "mahalanobis", "gower"]
+
+
+def mapped(folder, array):
+    np.save(folder / "rows.npy", array)
+    return np.load(folder / "rows.npy", mmap_mode="r")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_memory_mapped_input_and_output(name, rng, tmp_path):
+    x, y = sample(rng, name, 90), sample(rng, name, 200)
+    disk, small = mapped(tmp_path, y), {"memory": 30_000}
+    out = np.memmap(tmp_path / "out", float, "w+", shape=(90, 200))
+    same([gp.cdist(x, disk, name, out=out, **small)], [gp.cdist(x, y, name)])
+    same([gp.pdist(disk, name, **small)], [gp.pdist(y, name)])
+    same([gp.paired_distances(y[::-1], disk, name, **small)], [gp.paired_distances(y[::-1], y, name)])
+    same(gp.knn(disk, None, name, k=50, **small), gp.knn(y, None, name, k=50))
+    radius = np.quantile(out, 0.1)
+    same(
+        gp.Reference(disk, name, **small).radius_neighbors(radius=radius),
+        gp.radius_neighbors(y, None, name, radius=radius),
+    )
+
+
+@pytest.mark.parametrize("memory", [30_000, None])
+@pytest.mark.parametrize("name", NAMES)
+def test_streaming_through_the_gpu(on_cuda, name, memory, rng):
+    x, y, options = sample(rng, name, 40), sample(rng, name, 70), {"device": "cuda", "memory": memory}
+    matrix = gp.cdist(x, y, name, **options)
+    assert isinstance(matrix, np.ndarray)
+    close(matrix, gp.cdist(x, y, name))
+    close(gp.pdist(y, name, **options), gp.pdist(y, name))
+    close(gp.paired_distances(x, y[:40], name, **options), gp.paired_distances(x, y[:40], name))
+    close(gp.Reference(y, name, **options).knn(x, k=3).distances, np.sort(matrix)[:, :3])
+    radius = np.median(matrix)
+    assert gp.radius_neighbors(x, y, name, radius=radius, **options).indptr[-1] == (matrix <= radius).sum()
+
+
+def test_without_cupy_the_message_names_the_extra(monkeypatch):
+    monkeypatch.setattr(route, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match="cuda12"):
+        gp.cdist([[1.0]], device="cuda")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("cosine", "float32"), ("cityblock", "uint8"), ("mahalanobis", "float32")])
+def test_a_search_stays_within_memory(name, dtype, rng, tmp_path):
+    y = mapped(tmp_path, (rng.random((200_000, 64), "float32") * 99).astype(dtype))
+    x, memory = np.array(y[:100]), 2**24
+    gp.knn(x, y, name, k=5, memory=memory, threads=2)  # compiles
+    tracemalloc.start()
+    found = gp.knn(x, y, name, k=5, memory=memory, threads=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < memory and (found.indices[:, 0] == np.arange(100)).all()
+
+
+def test_offsets_are_64_bit(tmp_path):
+    """Only the last rows of a matrix past 2^31 entries are computed, so the rest of the file is never made."""
+    from gpuprox._engine.cpu import launch, sinks
+    from gpuprox.reference import borrowed
+
+    n = 65_537
+    rows = np.arange(n, dtype="float32")[:, None]
+    query = borrowed(rows, None, "cityblock", {})[0]._query(None, {})[0]
+    for sink, size, stride in ((sinks.matrix, n * n, n), (sinks.condensed, n * (n - 1) // 2, 0)):
+        out = np.memmap(tmp_path / "out", "float32", "w+", shape=size)
+        own = launch.Launch(query.job(query.plan.formula.distance, query.held(), query.held()))
+        split = own.choose_grid(sink)._replace(rows=[(n - 3, n)])
+        own.run(launch.grid_tasks(split, launch.address(out), stride))
+        assert out[-3:].tolist() == ([2, 1, 0] if stride else [1, 2, 1])
+
+
+def test_several_threads_at_once(rng):
+    x = rng.random((400, 30))
+    reference, names = gp.Reference(x), ["cityblock", "canberra", "cosine", "minkowski"] * 3
+
+    def work(name):
+        return gp.cdist(x, None, name, **OPTIONS.get(name, {})), *reference.knn(x, k=3)
+
+    with ThreadPoolExecutor(6) as pool:
+        for name, result in zip(names, pool.map(work, names)):
+            same(result, work(name))
+
+
+def run(script):
+    return subprocess.run(
+        [sys.executable, "-c", f"import numpy as np, gpuprox as gp\n{script}"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    ).stdout
+
+
+def test_after_fork():
+    script = """
+import multiprocessing
+x = np.random.default_rng(0).random((900, 50))
+def work(name): return gp.cdist(x, None, name).sum()
+first = work("cityblock")
+with multiprocessing.get_context("fork").Pool(2) as pool: results = pool.map(work, ["cityblock", "chebyshev"])
+print(results == [first, work("chebyshev")])"""
+    assert run(script) == "True\n"
+
+
+@pytest.mark.parametrize("call", ["gp.knn(x[:n], None, 'canberra', k=1)", "gp.mic(x[:n, 0], x[:n, 1])"])
+def test_ctrl_c(call):
+    script = f"""
+import os, signal, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+x, n = np.random.default_rng(0).random((200_000, 64)), 300
+{call}
+n, start = len(x), time.monotonic()
+threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+try: {call}
+except KeyboardInterrupt: print(time.monotonic() - start - 1)"""
+    assert float(run(script)) < 3  # a second is promised; the rest allows for a busy machine
+
+
+def test_cdist_imports_little_and_changes_nothing():
+    script = """
+import os, sys
+before = dict(os.environ), np.geterr()
+gp.knn(np.eye(3), k=1), gp.cdist(np.eye(3))
+print(before == (dict(os.environ), np.geterr()), {"numba", "narwhals", "scipy", "cupy", "tqdm"} & set(sys.modules))"""
+    assert run(script) == "True set()\n"

@@ -1,0 +1,52 @@
+"""The neighbour graph gives scikit-learn's estimators what their own search gives."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.cluster import DBSCAN
+from sklearn.datasets import make_blobs
+from sklearn.manifold import TSNE
+from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import gpuprox as gp
+from gpuprox.sklearn import NeighborsTransformer
+
+X, Y = make_blobs(150, 4, cluster_std=3, random_state=0)
+
+
+@parametrize_with_checks([NeighborsTransformer(), NeighborsTransformer(radius=1.0)])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_dbscan():
+    answer = DBSCAN(4).fit_predict(X)
+    for graph in (NeighborsTransformer(radius=4).fit_transform(X), gp.radius_neighbors(X, radius=4).to_sparse()):
+        assert (DBSCAN(4, metric="precomputed").fit_predict(graph) == answer).all()
+
+
+def test_local_outlier_factor():
+    answer = LocalOutlierFactor(9).fit(X).negative_outlier_factor_
+    for graph in (NeighborsTransformer(9).fit_transform(X), gp.knn(X, k=9).to_sparse()):
+        np.testing.assert_allclose(
+            LocalOutlierFactor(9, metric="precomputed").fit(graph).negative_outlier_factor_, answer
+        )
+
+
+def test_classifier():
+    pipeline = make_pipeline(NeighborsTransformer(metric="cityblock"), KNeighborsClassifier(metric="precomputed"))
+    answer = KNeighborsClassifier(p=1).fit(X[:99], Y[:99]).predict_proba(X[99:])
+    assert (pipeline.fit(X[:99], Y[:99]).predict_proba(X[99:]) == answer).all()
+
+
+def test_tsne():
+    options = {"perplexity": 5, "init": "random", "random_state": 0, "max_iter": 250}
+    got = TSNE(metric="precomputed", **options).fit_transform(NeighborsTransformer(16).fit_transform(X[:50]))
+    np.testing.assert_allclose(got, TSNE(**options).fit_transform(X[:50]), atol=1e-3)
+
+
+def test_mixed_tables():
+    frame = pd.DataFrame({"size": [1, 2, None], "kind": ["a", "b", "b"]})
+    assert NeighborsTransformer(1, metric="gower").fit_transform(frame)[2, 1] == pytest.approx(0)
