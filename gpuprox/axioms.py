@@ -10,7 +10,7 @@ from typing import Any
 from array_api_compat import device
 
 from gpuprox._engine.measure import Measure
-from gpuprox._inputs.arrays import number_of
+from gpuprox._inputs.arrays import detached, number_of
 from gpuprox._types import Array, Namespace
 from gpuprox.pairwise import cdist
 from gpuprox.transforms import as_square
@@ -61,7 +61,7 @@ class Report:
 
 class _Checker:
     def __init__(self, matrix: Any, name: str, tolerance: float | None) -> None:
-        self.name, (self.xp, self.values) = name, as_square(matrix, name)
+        self.name, (self.xp, self.values) = name, as_square(detached(matrix), name)
         if self.values.ndim != 2:
             raise ValueError(f"{name} must be one matrix, got shape {tuple(self.values.shape)}")
         default = 1e-5 if self.values.dtype == self.xp.float32 else 1e-12

@@ -107,7 +107,7 @@ def mahalanobis(X: Array, reference: Array | None = None, **options: Unpack[Opti
     It takes `cov`, `VI` and `allow_singular`.
 
     >>> gp.mahalanobis([[2, 2.2], [9, -4]], [[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]]).round(2)
-    array([0.  , 6.92])
+    array([0.  , 7.63])
     """
     fitted, queries = borrowed(X, reference, "mahalanobis", options)
     if fitted._source.single:

@@ -29,8 +29,8 @@ class Reference:
 
     >>> reference = gp.Reference([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]], "mahalanobis")
     >>> reference.covariance
-    array([[2.5 , 1.25],
-           [1.25, 3.7 ]])
+    array([[2.5, 1.5],
+           [1.5, 3.7]])
     >>> reference.knn([1, 1], k=2).indices
     array([1, 0])
     """

@@ -57,7 +57,7 @@ def test_brute_force_on_tiny_samples(engine, seed):
 def test_all_pairs_equal_single_pairs(each, estimator, rng):
     x = rng.normal(size=(23, 5)).round(1)
     answer = [[gp.mic(a, b, estimator=estimator) for b in x.T] for a in x.T]
-    close(each.mic(x, estimator=estimator, memory=2**30 if each.name == "jit" else 40_000), answer)
+    close(each.mic(x, estimator=estimator, memory=None if each.name == "jit" else 60_000), answer)
     close(each.mic(x[:, 1], x, estimator=estimator), answer[1])
 
 

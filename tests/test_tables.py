@@ -62,7 +62,7 @@ def test_daisy_on_tables(case):
         (pd.array([True, None, False], "boolean"), "binary", [0, np.nan, 1]),
         (["a", "b", "a"], "nominal", [0, 1, 0]),
         (["a", None, "b"], "nominal", [0, np.nan, 1]),
-        (pd.Categorical([7, 8, 9]), "nominal", [0, 1, 1]),
+        (pd.Categorical(["7", "8", "9"]), "nominal", [0, 1, 1]),
         (pd.to_datetime(["2020-01-01", "2020-01-02", "2020-01-05"], utc=True), "numeric", [0, 0.25, 1]),
         ([datetime.date(2020, 1, 1), None, datetime.date(2020, 1, 5)], "numeric", [0, np.nan, 1]),
         (pd.to_timedelta([0, 1, 4], "ns"), "numeric", [0, 0.25, 1]),

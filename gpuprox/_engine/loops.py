@@ -125,16 +125,14 @@ def column_costs(edges: Any, counts: Any, pitch: Any, bins: Any, table: Any, t: 
 
 def best_columns(
     jobs: Any, count: Any, scratch: Any, room: Any, stop: Any,
-    labels: Any, order: Any, ends: Any, table: Any, n: Any, stride: Any, gains: Any, kept: Any,
+    labels: Any, order: Any, ends: Any, table: Any, n: Any, stride: Any, gains: Any,
 ) -> None:  # fmt: skip
     """The most information that 2, 3, … columns on one variable hold about the rows of another, times n.
 
     A job is (row of labels, bins, most clumps, most columns, first variable, last, place in the result, work).
-    `table` holds m·log m in fixed point. If `kept[0]` is set, the job's tables are left there instead of in scratch.
+    `table` holds m·log m in fixed point.
     """
     rows = offset(scratch, first_job() * room)
-    if kept[0] != 0:
-        rows = offset(kept, ONE)
     for job in range(first_job(), count, job_step()):
         own = offset(labels, jobs[8 * job] * n)
         bins = jobs[8 * job + 1]

@@ -133,6 +133,11 @@ def as_csr(array: Array) -> Any:
     return matrix
 
 
+def detached(array: Array) -> Array:
+    """For results that have no gradient."""
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
 def snapshot(value: Any) -> Any:
     """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
     if is_sparse(value) or library(value) == "cupy" or (isinstance(value, np.ndarray) and not is_mapped(value)):

@@ -73,7 +73,7 @@ def _levels(series: Any) -> list[Any] | None:
     if series.dtype == nw.Enum:
         return list(series.dtype.categories)
     ordered = series.dtype == nw.Categorical and nw.is_ordered_categorical(series)
-    return series.cat.get_categories().to_list() if ordered else None
+    return series.to_arrow().dictionary.to_pylist() if ordered else None
 
 
 def _looks_like_id(values: np.ndarray, column: Column) -> bool:
@@ -174,7 +174,7 @@ def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema |
         return Source(_numeric_matrix(as_frame(table.to_frame(), argument), argument).T, True)
     frame = as_frame(table, argument)
     frame = _aligned(frame, argument, like) if like else frame
-    if reads not in ("codes", "mixed"):
+    if reads not in ("codes", "mixed", "labels"):
         return Source(_numeric_matrix(frame, argument), False, like or Schema(tuple(map(Column, frame.columns))))
     matrix, columns = np.full((len(frame.columns), len(frame)), np.nan), []
     for k, (series, kind) in enumerate(zip(frame.iter_columns(), _declared(kinds, frame.columns))):

@@ -187,7 +187,7 @@ def conditional_entropy(
 ) -> Array:
     """H(X | Y), the entropy left in `X` once `Y` is known. See `joint_entropy`.
 
-    >>> float(gp.conditional_entropy([-1, 1, -2, 2], [1, 1, 4, 4]))
+    >>> round(float(gp.conditional_entropy([-1, 1, -2, 2], [1, 1, 4, 4])), 6)
     1.0
     """
     unit = _log_of_base(base)

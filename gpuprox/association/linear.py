@@ -213,8 +213,8 @@ def covariance(
     With `nan_policy="omit"` each pair is measured on the rows that both have.
 
     >>> gp.covariance([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]])
-    array([[2.5 , 1.25],
-           [1.25, 3.7 ]])
+    array([[2.5, 1.5],
+           [1.5, 3.7]])
     """
     return _linear(Variables(X, Y, nan_policy, resources, batches=True), covariances, False)
 
@@ -255,8 +255,8 @@ def inverse_covariance(X: Array, *, allow_singular: bool = False, nan_policy: Na
     gets a very large entry, as in the Mahalanobis distance. `nan_policy="omit"` leaves out incomplete rows.
 
     >>> gp.inverse_covariance([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]]).round(4)
-    array([[ 0.4813, -0.1626],
-           [-0.1626,  0.3252]])
+    array([[ 0.5286, -0.2143],
+           [-0.2143,  0.3571]])
     """
     variables = Variables(X, None, nan_policy, {}, batches=True)
     if variables.is_dask:

@@ -145,7 +145,7 @@ def mic(
     """
     statistic, variables = (
         mine_statistic("mic", alpha=alpha, c=c, estimator=estimator),
-        Variables(X, Y, nan_policy, resources),
+        Variables(X, Y, nan_policy, resources, "order"),
     )
     variables.need_rows(FEWEST_POINTS, "MIC")
     return variables.shaped(variables.compute(statistic))
@@ -166,9 +166,9 @@ def mine(
     >>> x = np.linspace(-1, 1, 200)
     >>> result = gp.mine(x, x**2)
     >>> round(float(result.mas), 2), result.x_edges.round(1)
-    (0.68, array([-0.5,  0.5]))
+    (0.69, array([-0.5,  0.5]))
     """
-    parameters, variables = Parameters(alpha, c, estimator).checked(), Variables(X, Y, nan_policy, resources)
+    parameters, variables = Parameters(alpha, c, estimator).checked(), Variables(X, Y, nan_policy, resources, "order")
     variables.need_rows(FEWEST_POINTS, "MIC")
     if variables.is_dask:
         raise TypeError("mine does not take Dask arrays: use mic, or compute them first")

@@ -125,7 +125,7 @@ class Fused(Portable):
         self.engine.loop(loops.label_rows, jobs, n + 2, (*self._ordering(variables), n, labels, made), self.limits)
         return labels, made
 
-    def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass], kept: Array) -> Array:
+    def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         p, q, table = labels.shape[1], columns.order.shape[0], np.array(passes)
         work, firsts = np.array([one.work(self.n) for one in passes]), np.cumsum(table[:, 2] - 1) - (table[:, 2] - 1)
         step = int(np.clip(_JOB_WORK // work.max(), 1, q)) if self.engine.on_host else 1
@@ -136,18 +136,15 @@ class Fused(Portable):
         last = np.minimum(j + step, q)
         jobs = np.column_stack([k * p + i, table[k], j, last, (firsts[k] * p + i) * q, work[k] * (last - j)])
         gains = self.xp.empty((int(np.sum(table[:, 2] - 1)), p, q), dtype=self.xp.int64)
-        arguments = self.engine.dense(labels, "int32"), *self._ordering(columns), self.table, self.n, p * q, gains, kept
-        self.engine.loop(loops.best_columns, jobs, max(map(self.scratch_bytes, passes)) // 8, arguments, self.limits)
-        return gains * self.unit
+        arguments = self.engine.dense(labels, "int32"), *self._ordering(columns), self.table, self.n, p * q, gains
+        room = max(map(self.scratch_bytes, passes)) // 8
+        return gains, self.engine.loop(loops.best_columns, jobs, room, arguments, self.limits)
 
     def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        return self._run(labels, columns, passes, self.xp.zeros(1, dtype=self.xp.int64))
+        return self._run(labels, columns, passes)[0] * self.unit
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
-        room, pitch, start = loops.best_columns_room(self.n, *one)
-        kept = self.xp.ones(1 + room, dtype=self.xp.int64)
-        self._run(labels[None], columns, [one], kept)
-        lines = kept[1 + start :][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[
-            ..., : int(kept[1 + self.n]) + 1
-        ]
+        """For one pair: they are what its job leaves in the scratch space."""
+        scratch, (_, pitch, start) = self._run(labels[None], columns, [one])[1], loops.best_columns_room(self.n, *one)
+        lines = scratch[start:][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[..., : int(scratch[self.n]) + 1]
         return lines[:, one.levels :].mT * 1.0, lines[:, : one.levels] * self.unit

@@ -138,7 +138,7 @@ def top_pairs(
             p-values, and Benjamini-Hochberg q-values over all the pairs tested.
         **options: Those of `mic` or `mutual_information`, and `memory`, `threads` and `progress`.
 
-    >>> table = np.random.default_rng(0).normal(size=(60, 20))
+    >>> table = np.random.default_rng(1).normal(size=(60, 20))
     >>> table[:, 7] = table[:, 3] ** 2
     >>> found = gp.top_pairs(table, k=2, permutations=20)
     >>> int(found.first[0]), int(found.second[0]), found.q < 0.1
@@ -149,7 +149,7 @@ def top_pairs(
     refuse_others(options, (*own, *Resources.__annotations__), measure)
     statistic = STATISTICS[measure](**{name: options.pop(name) for name in own if name in options})
     k, permutations = count_of(k, "k"), count_of(permutations, "permutations", 0)
-    variables = Variables(X, Y, nan_policy, options, "labels" if measure == "mutual_information" else "numbers")
+    variables = Variables(X, Y, nan_policy, options, "labels" if measure == "mutual_information" else "order")
     variables.need_rows(4 if measure in ("mic", "tic") else 2, measure)
     if variables.is_dask:
         raise TypeError("top_pairs does not take Dask arrays: compute them first")

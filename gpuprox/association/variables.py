@@ -10,7 +10,7 @@ import numpy as np
 from gpuprox._engine import route
 from gpuprox._engine.job import Limits, progress_bar
 from gpuprox._engine.request import NAN_POLICIES, Resources, read_limits, refuse_others
-from gpuprox._inputs.arrays import is_array, is_dask, is_sparse, is_table, read_rows
+from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows
 from gpuprox._messages import one_of
 from gpuprox._types import Array, Namespace, dtype_name, picked, real_name, widest_float
 
@@ -75,7 +75,7 @@ def _text_as_codes(value: Any) -> np.ndarray | None:
 
 
 def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
-    """With `reads` "labels", text and categories become codes."""
+    """With `reads` "labels", text and categories become codes. With that or "order", no gradient is kept."""
     if is_sparse(value):
         raise TypeError(
             f"{argument} is sparse: make it dense, or measure between the rows of {argument}.T with similarity"
@@ -86,6 +86,7 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
         value.to_frame() if series else value if codes is None else codes, argument, reads
     )
     array = array.T if single and isinstance(array, np.ndarray) else array[0, :][:, None] if single else array
+    array = array if reads == "numbers" else detached(array)
     names = schema.names if schema else range(array.shape[-1])
     flags = [column.codes is not None for column in schema.columns] if schema else None
     flags = flags if codes is None else [True] * len(names)

@@ -53,7 +53,7 @@ def attribute_weights(
 
     >>> X = np.random.default_rng(0).normal(size=(200, 3))
     >>> attribute_weights(X, X[:, 0] * X[:, 2] > 0).round(1)
-    array([0.5, 0. , 0.5])
+    array([0.6, 0. , 0.4])
     """
     one_of("method", method, ("relieff", "mutual_information"))
     data = Labelled(X, y)

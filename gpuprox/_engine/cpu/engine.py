@@ -73,8 +73,8 @@ class Cpu(Portable):
 
     def loop(
         self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
-    ) -> None:
-        """Run a body of `loops` over its jobs, whose last column is their work, with `room` integers of scratch."""
+    ) -> Array:
+        """Run a body of `loops` over its jobs, whose last column is their work, and return `room` integers of scratch."""
         from gpuprox._engine.cpu.loops import compiled
 
         kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
@@ -91,6 +91,7 @@ class Cpu(Portable):
         steps = spans_of_work(jobs[:, -1], step_work(float(jobs[:, -1].sum()), count))
         interrupt = (lambda: stopped.fill(1)) if jobs[:, -1].max() > MOST_WORK else None
         threads.run(work, [[step] for step in steps], limits._replace(threads=count), interrupt)
+        return spaces.popitem()[1][: 8 * room].view(np.int64)
 
     def matrix(self, job: Job, out: Array | None = None) -> Array:
         """`out` may have any strides but the last."""

@@ -150,7 +150,7 @@ class Cuda(Portable):
 
     def loop(
         self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
-    ) -> None:
+    ) -> Array:
         """Run a body of `loops`, with a warp for each job at a time. The last column of `jobs` is its work."""
         kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
         source, table = loops.source(body, kinds), self.upload(jobs)
@@ -161,6 +161,7 @@ class Cuda(Portable):
             first = [table[start:stop], stop - start, scratch, room, stopped]
             self.card.launch(source, (min(warps, stop - start), 1, 1), loops.LANES, [*first, *arguments])
             self.card.wait()
+        return scratch[:room]
 
     def rows(self, job: Job) -> Rows:
         result = super().rows(job)
