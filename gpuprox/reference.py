@@ -32,7 +32,7 @@ class Reference:
     array([[2.5, 1.5],
            [1.5, 3.7]])
     >>> reference.knn([1, 1], k=2).indices
-    array([1, 0])
+    array([0, 1])
     """
 
     def __init__(self, Y: Array, metric: str | Measure = "euclidean", **options: Unpack[Options]) -> None:
