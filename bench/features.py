@@ -5,7 +5,9 @@ import numpy as np
 from bench.harness import Case, Part, agree, peer
 from gpuprox.features import PCA, Discretizer, Standardizer, select
 
-preprocessing, decomposition, selection = (peer(f"sklearn.{name}") for name in ("preprocessing", "decomposition", "feature_selection"))
+preprocessing, decomposition, selection = (
+    peer(f"sklearn.{name}") for name in ("preprocessing", "decomposition", "feature_selection")
+)
 
 
 def cases():
@@ -15,7 +17,13 @@ def cases():
     yield Case("standardizing", lambda: Standardizer().fit_transform(x), theirs, 2)
 
     theirs = {"scikit-learn": lambda: preprocessing.KBinsDiscretizer(encode="ordinal").fit_transform(x)}
-    yield Case("equal-frequency bins", lambda: Discretizer().fit_transform(x), theirs, 2, agree=lambda a, b: agree((a != b).mean(), 0.0))
+    yield Case(
+        "equal-frequency bins",
+        lambda: Discretizer().fit_transform(x),
+        theirs,
+        2,
+        agree=lambda a, b: agree((a != b).mean(), 0.0),
+    )
 
     far = x + 10_000
     variances = np.linalg.eigvalsh(np.cov(far.T))[:-11:-1]
@@ -29,4 +37,10 @@ def cases():
 
     y = x[:, 1] + x[:, 2] > 0
     theirs = {"scikit-learn": Part(lambda: np.argsort(-selection.mutual_info_classif(x[:, :4], y))[:2], 4 / 64)}
-    yield Case("a mutual-information filter, k = 10", lambda: select(x, y, 10), theirs, 20, agree=lambda a, b: agree(np.sort(a[:2]), np.sort(b)))
+    yield Case(
+        "a mutual-information filter, k = 10",
+        lambda: select(x, y, 10),
+        theirs,
+        20,
+        agree=lambda a, b: agree(np.sort(a[:2]), np.sort(b)),
+    )

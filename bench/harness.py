@@ -115,4 +115,5 @@ def line(result):
         return f"| {result['name']} | {duration(result['ours'])} | | | |"
     fastest, times = min(peers, key=peers.get), float(f"{ratio(result):.2g}")
     verdict = "" if target is None else f"{target:g}×" + " **short**" * (ratio(result) < target)
-    return f"| {result['name']} | {duration(result['ours'])} | {fastest} {duration(peers[fastest])} | {times:g}× | {verdict} |"
+    cells = result["name"], duration(result["ours"]), f"{fastest} {duration(peers[fastest])}", f"{times:g}×", verdict
+    return f"| {' | '.join(cells)} |"

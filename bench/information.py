@@ -26,7 +26,9 @@ def minepy(x, count):
         if "MINEPY_PYTHON" not in os.environ:
             raise Missing("minepy")
         command, given = [os.environ["MINEPY_PYTHON"], "-c", MINEPY], json.dumps(x[:, :count].T.tolist())
-        return Timed(*json.loads(subprocess.run(command, input=given, capture_output=True, text=True, check=True).stdout))
+        return Timed(
+            *json.loads(subprocess.run(command, input=given, capture_output=True, text=True, check=True).stdout)
+        )
 
     return Part(run, count * (count - 1) / (x.shape[1] * (x.shape[1] - 1)))
 
@@ -45,11 +47,16 @@ def cases():
     rng = np.random.default_rng(0)
     for n, columns, count in ((23, 1000, 250), (200, 150, 16), (1000, 40, 6), (5000, 12, 3)):
         x = rng.random((n, columns))
-        yield Case(f"MIC, all pairs, n = {n:,}", lambda: gp.mic(x), {"minepy": minepy(x, count)}, 30, agree=same_corner(count))
+        yield Case(
+            f"MIC, all pairs, n = {n:,}", lambda: gp.mic(x), {"minepy": minepy(x, count)}, 30, agree=same_corner(count)
+        )
     x = rng.random((1000, 2))
     yield Case("MIC, one pair, n = 1,000", lambda: gp.mic(x[:, 0], x[:, 1]), {"minepy": minepy(x, 2)}, 15)
 
-    loops = {8: ("scikit-learn", metrics.mutual_info_score, 1000), 200: ("bincount", lambda a, b: by_bincount(a, b, 200), 1)}
+    loops = {
+        8: ("scikit-learn", metrics.mutual_info_score, 1000),
+        200: ("bincount", lambda a, b: by_bincount(a, b, 200), 1),
+    }
     for levels, (name, score, target) in loops.items():
         x = rng.integers(0, levels, (10_000, 200))
         rows = np.ascontiguousarray(x.T)

@@ -33,7 +33,9 @@ def peers(x, y, name, **options):
         found["PyTorch"] = lambda: torch.cdist(torch.asarray(part), torch.asarray(y), p) / (1 if p else x.shape[1])
     if name in FAISS and x.dtype == "float32":
         root = 1 / options.get("p", 1)
-        found["faiss"] = lambda: faiss.pairwise_distances(part, y, getattr(faiss, f"METRIC_{FAISS[name]}"), options.get("p", 0)) ** root
+        found["faiss"] = lambda: (
+            faiss.pairwise_distances(part, y, getattr(faiss, f"METRIC_{FAISS[name]}"), options.get("p", 0)) ** root
+        )
     if name == "jensenshannon":
         del found["scikit-learn"]
         if x.dtype == "float32":
@@ -44,14 +46,34 @@ def peers(x, y, name, **options):
 def by_differences(rng, real):
     x, y = rng.random((2, N, 128), real)
     targets = {"float32": (4, 8), "float64": (None, None)}[real]
-    yield Case(f"cityblock, {real}", lambda: gp.cdist(x, y, "cityblock"), peers(x, y, "cityblock"), targets[0], exact(x, y, "cityblock"))
-    yield Case(f"pdist cityblock, {real}", lambda: gp.pdist(x, "cityblock"), {"SciPy": lambda: distance.pdist(x, "cityblock")}, targets[1])
-    inputs = {"hamming": (np.floor(3 * x), np.floor(3 * y)), "jensenshannon": [a / a.sum(1, keepdims=True) for a in (x, y)]}
+    yield Case(
+        f"cityblock, {real}",
+        lambda: gp.cdist(x, y, "cityblock"),
+        peers(x, y, "cityblock"),
+        targets[0],
+        exact(x, y, "cityblock"),
+    )
+    yield Case(
+        f"pdist cityblock, {real}",
+        lambda: gp.pdist(x, "cityblock"),
+        {"SciPy": lambda: distance.pdist(x, "cityblock")},
+        targets[1],
+    )
+    inputs = {
+        "hamming": (np.floor(3 * x), np.floor(3 * y)),
+        "jensenshannon": [a / a.sum(1, keepdims=True) for a in (x, y)],
+    }
     named = [(name, {}) for name in ("chebyshev", "canberra", "braycurtis", "hamming", "jensenshannon")]
     for name, options in [*named, ("minkowski", {"p": 3}), ("minkowski", {"p": 1.5})]:
         a, b = inputs.get(name, (x, y))
         label = f"{name}{''.join(f' p = {p}' for p in options.values())}, {real}"
-        yield Case(label, lambda: gp.cdist(a, b, name, **options), peers(a, b, name, **options), targets[1], exact(a, b, name, **options))
+        yield Case(
+            label,
+            lambda: gp.cdist(a, b, name, **options),
+            peers(a, b, name, **options),
+            targets[1],
+            exact(a, b, name, **options),
+        )
 
 
 def torch_cosine(x, y):
@@ -62,14 +84,25 @@ def torch_cosine(x, y):
 def by_products(rng, real):
     for width, target in ((8, 3), (128, 2), (768, 1)):
         x, y = rng.random((2, N, width), real)
-        rivals = {"euclidean": lambda: torch.cdist(torch.asarray(x), torch.asarray(y)), "cosine": lambda: torch_cosine(x, y)}
+        rivals = {
+            "euclidean": lambda: torch.cdist(torch.asarray(x), torch.asarray(y)),
+            "cosine": lambda: torch_cosine(x, y),
+        }
         for name, rival in rivals.items():
             others = {"scikit-learn": lambda: metrics.pairwise_distances(x, y, name), "PyTorch": rival}
             label = f"{name}, {width} wide, {real}"
-            yield Case(label, lambda: gp.cdist(x, y, name), others, target if real == "float32" else None, exact(x, y, name))
+            yield Case(
+                label, lambda: gp.cdist(x, y, name), others, target if real == "float32" else None, exact(x, y, name)
+            )
             if real == "float32":
                 bare = {"X @ Y.T": lambda: (x @ y.T, None)[1]}
-                yield Case(f"{name}, {width} wide, against the limit", lambda: gp.cdist(x, y, name), bare, 0.7, exact(x, y, name))
+                yield Case(
+                    f"{name}, {width} wide, against the limit",
+                    lambda: gp.cdist(x, y, name),
+                    bare,
+                    0.7,
+                    exact(x, y, name),
+                )
 
 
 def jaccard_by_product(x, y):
@@ -78,7 +111,9 @@ def jaccard_by_product(x, y):
 
 
 def new_process(script):
-    return lambda: np.array(float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout))
+    return lambda: np.array(
+        float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+    )
 
 
 def cases():
@@ -91,11 +126,15 @@ def cases():
     (a, b), (x, y) = np.packbits(flags, axis=-1), flags.astype("float32")
     others = {
         "NumKong": lambda: np.asarray(numkong.cdist(a, b, "jaccard", dtype="uint1", threads=0)),
-        "NumKong packed": lambda: np.asarray(numkong.jaccards_packed(a, numkong.hammings_pack(b, dtype="uint1"), threads=0)),
+        "NumKong packed": lambda: np.asarray(
+            numkong.jaccards_packed(a, numkong.hammings_pack(b, dtype="uint1"), threads=0)
+        ),
         "a matrix product": lambda: jaccard_by_product(x, y),
     }
     yield Case("jaccard, 2,048 bits", lambda: gp.cdist(a, b, "jaccard", bits=2048), others, 4)
-    yield Case("jaccard, 2,048 bits, to float32", lambda: gp.cdist(a, b, "jaccard", bits=2048, dtype="float32"), others, 4)
+    yield Case(
+        "jaccard, 2,048 bits, to float32", lambda: gp.cdist(a, b, "jaccard", bits=2048, dtype="float32"), others, 4
+    )
 
     x, y = rng.random((2, N, 128), "float32")
     own = gp.Measure("own", lambda xp, a, b: xp.abs(a - b))

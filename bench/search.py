@@ -47,7 +47,9 @@ def documents(rng, n=20_000, words=50_000, length=100):
 
 
 def fingerprints(rng):
-    y = np.frombuffer(rng.bytes(256_000_000), np.uint8).reshape(-1, 256) & np.frombuffer(rng.bytes(256_000_000), np.uint8).reshape(-1, 256)
+    y = np.frombuffer(rng.bytes(256_000_000), np.uint8).reshape(-1, 256) & np.frombuffer(
+        rng.bytes(256_000_000), np.uint8
+    ).reshape(-1, 256)
     x = y[::1000] & np.packbits(rng.random((1000, 2048)) < 0.9, axis=1)
 
     def hamming():
@@ -56,7 +58,13 @@ def fingerprints(rng):
     def ours():
         return gp.radius_neighbors(x, y, "tanimoto", bits=2048, min_similarity=0.7).indices
 
-    return Case("Tanimoto ≥ 0.7 in a million", ours, {"faiss": Part(hamming, 0.2)}, 2, lambda got: agree(got, np.arange(0, 10**6, 1000), 0))
+    return Case(
+        "Tanimoto ≥ 0.7 in a million",
+        ours,
+        {"faiss": Part(hamming, 0.2)},
+        2,
+        lambda got: agree(got, np.arange(0, 10**6, 1000), 0),
+    )
 
 
 def cases():
@@ -78,6 +86,9 @@ def cases():
     def by_topn():
         return 1 - topn.sp_matmul_topn(x, x.T, 10, sort=True, n_threads=-1).data
 
-    for name, other, target in (("scikit-learn", Part(lambda: by_sklearn(x[:4000], x, "cosine"), 0.2), 3), ("sparse_dot_topn", by_topn, None)):
+    for name, other, target in (
+        ("scikit-learn", Part(lambda: by_sklearn(x[:4000], x, "cosine"), 0.2), 3),
+        ("sparse_dot_topn", by_topn, None),
+    ):
         label = "knn sparse cosine" + ", against a sparse product" * (target is None)
         yield Case(label, lambda: gp.knn(x, x, "cosine", k=10).distances, {name: other}, target)

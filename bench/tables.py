@@ -20,15 +20,27 @@ def cases():
     yield Case("Mahalanobis, fit included", lambda: gp.cdist(x, y, "mahalanobis"), {"SciPy": scipy}, 50)
 
     frame = mixed_table(rng, 3000)
-    yield Case("Gower, from a DataFrame", lambda: gp.cdist(frame, metric="gower"), {"gower": lambda: gower.gower_matrix(frame)}, 100)
+    yield Case(
+        "Gower, from a DataFrame",
+        lambda: gp.cdist(frame, metric="gower"),
+        {"gower": lambda: gower.gower_matrix(frame)},
+        100,
+    )
 
     whole = pandas.DataFrame(rng.normal(size=(2000, 500)))
     gaps = whole.mask(rng.random(whole.shape) < 0.1)
     yield Case("Pearson, a tenth missing", lambda: gp.correlation(gaps, nan_policy="omit"), {"pandas": gaps.corr}, 8)
-    yield Case("Spearman, none missing", lambda: gp.correlation(whole, method="spearman"), {"pandas": lambda: whole.corr("spearman")}, 3)
+    yield Case(
+        "Spearman, none missing",
+        lambda: gp.correlation(whole, method="spearman"),
+        {"pandas": lambda: whole.corr("spearman")},
+        3,
+    )
     for n in (2000, 10_000):
         x = rng.normal(size=(n, 2000))
-        yield Case(f"Pearson, 2,000 columns of {n:,} rows", lambda: gp.correlation(x), {"NumPy": lambda: np.corrcoef(x.T)}, 1)
+        yield Case(
+            f"Pearson, 2,000 columns of {n:,} rows", lambda: gp.correlation(x), {"NumPy": lambda: np.corrcoef(x.T)}, 1
+        )
 
     x, y = np.where(rng.random((2, 3000, 128)) < 0.1, np.nan, rng.random((2, 3000, 128)))
     theirs = {"scikit-learn": lambda: metrics.nan_euclidean_distances(x, y)}

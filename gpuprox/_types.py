@@ -11,13 +11,13 @@ Namespace: TypeAlias = Any
 
 
 @cache
-def _name(_: type, dtype: DType) -> str:
+def _name(_: Any, dtype: DType) -> str:
     return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
 
 
 def dtype_name(array: Array) -> str:
     """As NumPy spells it, whatever the library."""
-    return _name(type(array), array.dtype)
+    return _name(array.__class__, array.dtype)
 
 
 def widest_float(xp: Namespace, device: Any) -> DType:

@@ -94,8 +94,8 @@ class _Checker:
 def check_distance(D: Array, *, tolerance: float | None = None) -> Report:
     """Test a square matrix for the five axioms of a metric. `identity` takes all objects to be different.
 
-    Rounding is allowed for, by a relative `tolerance` of 1e-5 in float32 and 1e-12 in float64. NaN is not `nonnegative`.
-    The triangle inequality is tested on all triples, in memory for a few matrices.
+    Rounding is allowed for, by a relative `tolerance` of 1e-5 in float32 and 1e-12 in float64. NaN fails
+    `nonnegative`. The triangle inequality is tested on all triples, in memory for a few matrices.
 
     >>> gp.check_distance(gp.cdist([[0], [1], [2]], metric="sqeuclidean"))
     nonnegative: holds
@@ -115,11 +115,11 @@ def check_distance(D: Array, *, tolerance: float | None = None) -> Report:
 
     return Report(
         {
-            "nonnegative": check.never(~(D >= -floor)),
+            "nonnegative": check.never(~(-floor <= D)),
             "zero_diagonal": check.never(check.own & ~(xp.abs(D) <= floor)),
             "identity": check.never(~check.own & (D == 0)),
             "symmetric": check.symmetric(),
-            "triangle": check.never(D > shortest + 2 * check.tolerance * xp.abs(shortest) + 2 * floor, shortcut),
+            "triangle": check.never(shortest + 2 * check.tolerance * xp.abs(shortest) + 2 * floor < D, shortcut),
         }
     )
 
@@ -137,7 +137,7 @@ def check_similarity(S: Array, *, tolerance: float | None = None) -> Report:
     S, slack = check.values, check.tolerance
     return Report(
         {
-            "bounded": check.never(~((S >= -slack) & (S <= 1 + slack))),
+            "bounded": check.never(~((-slack <= S) & (1 + slack >= S))),
             "unit_diagonal": check.never(check.own & ~(check.xp.abs(S - 1) <= slack)),
             "identity": check.never(~check.own & (S == 1)),
             "symmetric": check.symmetric(),

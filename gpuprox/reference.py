@@ -35,6 +35,8 @@ class Reference:
     array([0, 1])
     """
 
+    _source: Source
+
     def __init__(self, Y: Array, metric: str | Measure = "euclidean", **options: Unpack[Options]) -> None:
         self._read(Y, metric, {name: snapshot(value) for name, value in options.items()}, "Y")
         self._source = self._source._replace(array=snapshot(self._source.array))

@@ -204,7 +204,9 @@ def test_selection_on_tables_models_and_own_scores(rng):
 
 def test_construct(each):
     x = np.array([[1.0, -2], [4, 3]])
-    got = each.call(construct, x, operations=[("power", 0, 0.5), ("log", 0), "abs", ("exp", 1), "product", ("ratio", 1, 0)])
+    got = each.call(
+        construct, x, operations=[("power", 0, 0.5), ("log", 0), "abs", ("exp", 1), "product", ("ratio", 1, 0)]
+    )
     close(got, np.column_stack([x, [1, 2], np.log([1, 4]), abs(x), np.exp([-2, 3]), [-2, 12], [-2, 0.75]]))
 
 

@@ -101,7 +101,7 @@ def test_top_pairs_equal_the_sorted_matrix(engine, measure, rng):
     x = rng.integers(0, 9, (30, 12))
     functions = {"mic": gp.mic, "tic": lambda x: gp.mine(x).tic, "mutual_information": gp.mutual_information}
     matrix = functions[measure](x) if measure in functions else gp.correlation(x, method=measure)
-    got = engine.top_pairs(x, None, measure, k=7, memory=25_000 if "ic" != measure[-2:] else None)
+    got = engine.top_pairs(x, None, measure, k=7, memory=25_000 if measure[-2:] != "ic" else None)
     close(abs(got.score), np.sort(abs(matrix[np.triu_indices(12, 1)]))[:-8:-1])
     close(matrix[got.first, got.second], got.score)
     assert (got.first < got.second).all() and got.p is None

@@ -18,7 +18,8 @@ class Context:
     def __init__(self, route: Route, real: str, width: int, schema: Schema | None, summary: Callable[[], Any]) -> None:
         self.route, self.xp, self.device, self.summary = route, route.engine.xp, route.engine.device, summary
         self.real, self.wide = getattr(self.xp, real), widest_float(self.xp, self.device)
-        self.named, self.names = schema is not None, schema.names if schema else range(width)
+        self.named = schema is not None
+        self.names: Sequence[Any] = schema.names if schema else range(width)
         self.kinds = [column.kind for column in schema.columns] if schema else ["numeric"] * width
         self.ranges = [column.declared_range for column in schema.columns] if schema else [None] * width
 
@@ -68,6 +69,6 @@ class Context:
         vector = self.operand(given, argument)
         if tuple(vector.shape) != (len(self.names),):
             raise ValueError(
-                f"{argument} must have one number for each of {len(self.names)} columns, got shape {tuple(vector.shape)}"
+                f"{argument} needs a number for each of {len(self.names)} columns, got shape {tuple(vector.shape)}"
             )
         return vector

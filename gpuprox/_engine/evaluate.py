@@ -70,7 +70,8 @@ class Evaluation:
     def _terms(self, root: Node) -> Array:
         """A value per attribute. These are the large arrays, so each is dropped after its last use."""
         order = [n for n in walk([root], lambda n: n.args if n.wide else ()) if n.wide and n.args]
-        uses, live = Counter(arg for n in order for arg in n.args), {}
+        uses = Counter(arg for n in order for arg in n.args)
+        live: dict[Node, Array] = {}
         for n in order:
             arguments = [live[arg] if arg in live else self(arg) for arg in n.args]
             live[n] = self._apply(n, arguments)

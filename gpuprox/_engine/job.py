@@ -33,7 +33,7 @@ class Csr:
 
 class Rows(NamedTuple):
     values: Array  # (..., n, width) in C order, or a `Csr`
-    notes: Array | None = None  # (..., n, k)
+    notes: Array = None  # (..., n, k), if there are any
 
     def __call__(self, start: int, stop: int) -> Rows:
         """A range of the rows."""
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
         return Rows(*(None if part is None else xp.ascontiguousarray(part) for part in self))
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return self.values.shape[-2]
 
     @property

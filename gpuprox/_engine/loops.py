@@ -160,7 +160,7 @@ def best_columns(
             # best[l, t] is the least cost of at most l + 1 columns that end at edge t.
             for t in range(ONE, clumps + 1):
                 top = levels - np.int64(t < clumps)
-                span = t
+                span = np.int64(t)
                 if top == 1:
                     span = ONE
                 column_costs(edges, counts, pitch, bins, table, t, span, cost)

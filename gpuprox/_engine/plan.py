@@ -96,7 +96,8 @@ class Plan:
         self.weights: Array | None = None
         self.columns: Array | None = None
         self.origin = self._distant_origin() if _is_long(self.reference) else None
-        names, total, heaviest = (), float(self.width), 1.0
+        names: tuple[str, ...] = ()
+        total, heaviest = float(self.width), 1.0
         if self.measure.fit or request.w is not None:
             names, total, heaviest = self._fit(reference, summary)
         special = tuple(

@@ -68,7 +68,7 @@ def is_mapped(array: Array) -> bool:
 def as_numpy(value: Any, argument: str) -> np.ndarray:
     """Lists, series and NumPy's subclasses as a plain array, with NaN for what is masked or null."""
     if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biuf" and np.ma.is_masked(value):
-        return np.asarray(value.astype(value.dtype if value.dtype.kind == "f" else float).filled(np.nan))
+        return np.asarray(np.ma.filled(value.astype(value.dtype if value.dtype.kind == "f" else float), np.nan))
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -116,5 +116,5 @@ yule = Measure(
         a * b == 0, 1, (both * neither - a * b) / (both * neither + a * b)
     ),
     formula="2 only a · only b / (only a · only b + both · neither)",
-    **_BINARY | {"bounds": (0, 2), "axioms": SEMIMETRIC},
+    **dict(_BINARY, bounds=(0, 2), axioms=SEMIMETRIC),
 )

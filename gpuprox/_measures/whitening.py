@@ -56,9 +56,9 @@ def standardize_moments(context: Context, moments: Moments, allow_singular: bool
             f"too few rows: the covariance of {width} columns needs at least {least} complete rows, "
             f"got {int(xp.min(moments.count))}{advice}"
         )
-    if context.holds(xp.any(~xp.isfinite(moments.mean))):
+    if context.holds(xp.any(infinite := ~xp.isfinite(moments.mean))):
         raise ValueError(
-            f"a covariance needs finite values, but inf is in {columns_where(xp, ~xp.isfinite(moments.mean), context.names)}"
+            f"a covariance needs finite values, but inf is in {columns_where(xp, infinite, context.names)}"
         )
     # A dependency among float32 columns holds only to their rounding, which enters a variance squared.
     given = moments.origin.dtype if xp.isdtype(moments.origin.dtype, "real floating") else context.wide

@@ -56,7 +56,7 @@ def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     xp, engine, values = setting.xp, setting.engine, columns.values
     floats, limits = "float" in dtype_name(values), setting.limits._replace(advance=None)
     values = xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
-    missing = xp.isnan(values) if floats else None
+    missing: Array = xp.isnan(values) if floats else None
     if bins is not None and not (columns.categorical and all(columns.categorical)):
         cuts = mapped(engine, lambda rows: frequency_cuts(engine, rows, bins), engine.transposed(values), limits)
         binned = mapped(engine, lambda rows: bin_numbers(engine, rows, cuts), values, limits)

@@ -59,7 +59,7 @@ def by_row_blocks(variables: Variables, scaled: bool) -> Array:
     """Covariance or Pearson's correlation in two passes, with no task holding more than one block of rows."""
     own, x = variables.y is variables.x, as_blocks(variables.x.values, "X", 1)
     y = x if own else as_blocks(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})
-    xs, ys, real = *([block for _, _, block in pieces(array, 0)] for array in (x, y)), real_name((x, y))  # type: ignore[misc]
+    xs, ys, real = *([block for _, _, block in pieces(array, 0)] for array in (x, y)), real_name((x, y))
     of_x, of_y = (total([task(partial(summary_of, column_moments))(block) for block in blocks]) for blocks in (xs, ys))
     moments = of_x, of_x if own else of_y
     products = total([task(_product)(real, own, a, b, *moments) for a, b in zip(xs, ys)])

@@ -67,7 +67,8 @@ def layout_of(parameters: Parameters, n: int) -> Layout:
     # The estimator "e" equipartitions only the axis with more bins, and x when they are equal.
     places = [(searched.get((a, b), 0), searched.get((b, a), 0), entries[b, a]) for a, b in entries]
     bins, columns = np.array(list(searched)).T
-    return Layout(passes, *np.array(list(entries)).T, bins - 2, columns, *np.array(places).T)
+    heights, widths = np.array(list(entries)).T
+    return Layout(passes, heights, widths, bins - 2, columns, *np.array(places).T)
 
 
 class Search:
@@ -164,7 +165,7 @@ class Search:
         n = xp.full((1, 1), self.n, dtype=self.engine.index, device=self.engine.device)
         places = (xp.astype(edges[axis], self.engine.index)[None, :] for axis in (0, 1))
         cuts = [cuts_at(self.engine, xp.sort(own * 1, axis=-1), at, n)[0, :] for own, at in zip(values, places)]
-        return matrix, *(xp.sort(xp.unique_values(own[own < xp.inf])) for own in cuts)  # type: ignore[return-value]
+        return matrix, *(xp.sort(xp.unique_values(own[own < xp.inf])) for own in cuts)
 
     def _best_edges(self, counts: Array, best: Array) -> Array:
         """Follow the recurrence back, giving the number of points before each edge."""

@@ -45,7 +45,7 @@ class Mine:
 
 def _complete(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Array, y: Array) -> Array:
     """The statistics of variables as rows, as (statistic, variable of x, variable of y)."""
-    xp, engine, search = setting.xp, setting.engine, Search(setting, parameters, x.shape[1])
+    engine, search = setting.engine, Search(setting, parameters, x.shape[1])
     side = search.block_side()
     of_x = [Sorted.of(engine, x[start:stop, :]) for start, stop in spans(x.shape[0], side)]
     breadth = min(side * side / min(side, x.shape[0]), setting.limits.memory / 256 / x.shape[1])

@@ -146,5 +146,7 @@ class Fused(Portable):
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         """For one pair: they are what its job leaves in the scratch space."""
         scratch, (_, pitch, start) = self._run(labels[None], columns, [one])[1], loops.best_columns_room(self.n, *one)
-        lines = scratch[start:][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[..., : int(scratch[self.n]) + 1]
+        lines = scratch[start:][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[
+            ..., : int(scratch[self.n]) + 1
+        ]
         return lines[:, one.levels :].mT * 1.0, lines[:, : one.levels] * self.unit

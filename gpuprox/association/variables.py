@@ -31,7 +31,7 @@ class Columns(NamedTuple):
         return self._replace(values=self.values[..., start:stop], names=self.names[start:stop], categorical=flags)
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return self.values.shape[-1]
 
 
@@ -157,7 +157,7 @@ def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Sett
             if gaps.shape[0]:
                 name = columns.names[int(gaps[0])]
                 raise ValueError(
-                    f"{columns.argument} has NaN in column {name!r}, and nan_policy is 'raise': use 'omit' or 'propagate'"
+                    f"{columns.argument} has NaN in column {name!r}, and nan_policy is 'raise': try 'omit'"
                 )
     return Setting(way, real, nan_policy == "omit", limits), entered[0], entered[-1]
 

@@ -46,7 +46,7 @@ def _steps(operations: Any, names: Sequence[Any]) -> Iterator[tuple[str, Sequenc
         if unknown := [name for name in given if name not in names and name not in range(len(names))]:
             raise ValueError(f"operations name {listed('column', unknown)}, but X has {listed('column', names)}")
         for columns in (
-            [[name if name in names else names[name] for name in given]] if given else combinations(names, count)
+            [[name if name in names else names[int(name)] for name in given]] if given else combinations(names, count)
         ):
             yield kind, columns, numbers
 

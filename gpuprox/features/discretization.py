@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from typing import Any, Literal
 
 from gpuprox._engine.chunks import mapped, summarized
@@ -92,7 +93,7 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
                 continue
         kept.append(last)
     entropies = xp.asarray(
-        [described(*span)[2] for span in zip(kept, kept[1:])], dtype=setting.wide, device=setting.engine.device
+        [described(*span)[2] for span in pairwise(kept)], dtype=setting.wide, device=setting.engine.device
     )
     return xp.take(edges, xp.asarray(kept, device=setting.engine.device)), entropies
 

@@ -69,7 +69,7 @@ class Labelled:
         return bool(self.xp.any(self.xp.isnan(self.scaled)))
 
     def scorer(self, score: Any) -> tuple[Array, Any]:
-        """Each column's relevance to the target, and a function that gives its redundancy with column k, from 0 to 1."""
+        """Each column's relevance to the target, and a function for its redundancy, 0 to 1, with column k."""
         one_of("score", score, SCORES)
         xp, setting, x = self.xp, self.setting, self.columns
         y = Columns(self.target[:, None], [0], "y", categorical=[self.classes is not None])

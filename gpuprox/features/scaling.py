@@ -27,7 +27,7 @@ def centre_of(setting: Setting, origin: Array, offset: Array) -> dict[str, Array
 
 
 def centring(setting: Setting, fitted: Any, rows: Array, narrow: bool = True) -> Any:
-    """A function that takes the centre from rows like these: in float32 where that is exact, else in the widest float."""
+    """A function that takes the centre from rows like these: in float32 if that is exact, else in the widest."""
     xp, origin, offset = setting.xp, setting.route.enter(fitted._origin), setting.route.enter(fitted._offset)
     if narrow and rows.dtype == origin.dtype == xp.float32:
         rest = xp.astype(offset, xp.float32)

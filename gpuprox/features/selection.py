@@ -24,7 +24,7 @@ Score = Callable[[tuple[int, ...]], float]
 
 def _filter(data: Labelled, k: int, score: Any) -> list[int]:
     xp, (relevance, redundancy) = data.xp, data.scorer(score)
-    merit, chosen = xp.where(data.identifiers, -1.0, relevance), []  # type: ignore[var-annotated]
+    merit, chosen = xp.where(data.identifiers, -1.0, relevance), []
     while True:
         chosen.append(int(xp.argmax(merit)))
         if len(chosen) == k:

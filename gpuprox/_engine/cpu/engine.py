@@ -74,7 +74,7 @@ class Cpu(Portable):
     def loop(
         self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
     ) -> Array:
-        """Run a body of `loops` over its jobs, whose last column is their work, and return `room` integers of scratch."""
+        """Run a body of `loops` over jobs whose last column is their work. Returns one thread's scratch."""
         from gpuprox._engine.cpu.loops import compiled
 
         kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)

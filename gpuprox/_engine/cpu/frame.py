@@ -148,7 +148,7 @@ class Frame:
         """Transpose rows `start` to `stop` into a panel, or the rows that `index` lists there."""
         chosen = self.integers((index != 0).select(index + 8 * start, 0))
         first, count = side.row((index != 0).select(0, start)), stop - start
-        for source, out, width in zip(first, panel, (side.width, side.note_count)):
+        for source, out, width in (first.values, panel.values, side.width), (first.notes, panel.notes, side.note_count):
             with self.code.when(width > 0):
                 self.transpose(
                     source, chosen, out, count.at_most(panel.stride), panel.stride, width, width, panel.stride

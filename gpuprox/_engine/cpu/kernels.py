@@ -50,7 +50,8 @@ class Grid:
     def write(self) -> Compiled:
         code, step = self.code, self.frame.step
         upper = (step.mirrored != 0) | (self.sink is sinks.condensed)
-        for self.batch, self.x, self.y, self.layout in self.frame.batches():
+        for batch in self.frame.batches():
+            self.batch, self.x, self.y, self.layout = batch
             for self.start in code.range(step.j0, step.j1, step.strip):
                 self.end = (self.start + step.strip).at_most(step.j1)
                 self.load_strip()

@@ -45,7 +45,7 @@ class Launch:
         x, y = job.x, job.y
         self.batches, self.n, self.m, self.width = math.prod(self.batch), x.count, y.count, x.values.shape[-1]
         self.lanes = self.target.vector_bytes // max(self.real.itemsize, x.values.itemsize)
-        self.kind: type[Across] = Along if self.width > WIDEST_PANEL else Across
+        self.kind: Any = Along if self.width > WIDEST_PANEL else Across
         self.cost: float = self.width * term_cost(job.program.outputs)
         self.pair_work = (self.cost + _FINISH_COST) / self.lanes
         self.row_bytes = self.width * x.values.itemsize + max(x.note_count, y.note_count) * self.real.itemsize
@@ -115,8 +115,9 @@ class Launch:
         )
         values = np.empty((*shape, self.width * wide), self.real) if into is None else into
         notes = np.empty((*shape, len(program.outputs) - wide), self.real)
+        kind: Any = self.kind if self.kind.sparse else Along
         stored = program.real if into is None else into.dtype.name
-        kernel = kernels.rows(program, stored, self.kind if self.kind.sparse else Along, self.target)
+        kernel = kernels.rows(program, stored, kind, self.target)
         places = {"out": address(values), "second_out": address(notes), "x_index": address(index)}
         self.run_list(kernel, shape[-1], 0, stride=values.shape[-1], batch_stride=shape[-1], **places)
         return Rows(values, notes)

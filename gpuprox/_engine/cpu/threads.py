@@ -36,7 +36,8 @@ def run(
 
     For long steps give `interrupt`, which makes them return early. The calling thread then only waits.
     """
-    waiting, failed, count = iter(tasks), [], min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
+    failed: list[int] = []
+    waiting, count = iter(tasks), min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
 
     def serve(worker: int) -> None:
         try:

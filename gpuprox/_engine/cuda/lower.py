@@ -122,7 +122,7 @@ class Writer:
     def add(self, n: Node, total: str, known: Known) -> None:
         term = n.args[0]
         if n.op == "common_bits":
-            new = f"{total} + __popc{'ll' * (self.program.word == 'int64')}({' & '.join(self.value(arg, known) for arg in n.args)})"
+            new = f"{total} + __popc{'ll' * (self.program.word == 'int64')}(a & b)"
         elif n.op == "max":
             new = f"greatest({self.value(term, known)}, {total})"
         elif term.op in ("multiply", "square"):  # fused here and nowhere else, as on the CPU
@@ -162,15 +162,13 @@ class Writer:
             _GREATEST,
             "__device__ inline void move_sum(real &block, real &carried) { real after = carried + block;",
             f"block = fabs{self.suffix}(after) < UNBOUNDED ? block - (after - carried) : 0; carried = after; }}",
-            "__device__ inline long long claim(long long *count) { return atomicAdd((unsigned long long *)count, 1ull); }",
+            "__device__ inline long long claim(long long *n) { return atomicAdd((unsigned long long *)n, 1ull); }",
         ]
 
     def functions(self) -> str:
         say, output = self.lines.append, self.program.outputs[0]
         self.lines += self.preamble()
-        say(
-            "struct Operands { const word *x, *y; const real *x_notes, *y_notes, *columns, *scalars; long long width; };"
-        )
+        say("struct Operands { word *x, *y; real *x_notes, *y_notes, *columns, *scalars; long long width; };")
         say(
             "__device__ inline Operands operands(word *x, word *y, real *p, real *q, real *c, real *s, long long width)"
         )
