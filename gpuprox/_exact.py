@@ -1,10 +1,13 @@
-"""Subtraction that loses nothing to a distant origin."""
+"""Arithmetic that loses nothing to a distant origin, or to a NaN nearby."""
 
 from __future__ import annotations
 
-from array_api_compat import device
+import math
+from collections.abc import Callable
 
-from gpuprox._types import Array, Namespace, widest_float
+from array_api_compat import device, is_lazy_array
+
+from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
 
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
@@ -23,3 +26,17 @@ def _high(integers: Array) -> Array:
 
 def _low(integers: Array) -> Array:
     return integers & (2**32 - 1)
+
+
+def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array) -> Array:
+    """An elementwise function, applied so that a NaN does not reach the gradient of what else it reads."""
+    missing = xp.isnan(values)
+    return xp.where(missing, math.nan, function(xp.where(missing, 0.0, values)))
+
+
+def distant_origin(xp: Namespace, columns: Array) -> Array | None:
+    """Each column's least value, if they are integers that no float holds."""
+    if dtype_name(columns) not in ("int64", "uint64") or is_lazy_array(columns) or not math.prod(columns.shape):
+        return None
+    distant = max(-float(xp.min(columns)), float(xp.max(columns))) > 2**52
+    return xp.min(columns, axis=-2, keepdims=True) if distant else None

@@ -13,7 +13,7 @@ from gpuprox._types import Array
 class _Graph:
     distances: Array
     indices: Array
-    _reference_size: int
+    _reference_size = -1
     _own: bool
 
     def _of(self, reference_size: int, own: bool) -> Self:
@@ -30,6 +30,8 @@ class _Graph:
 
         Each row is in order of distance, and zeros are kept. In a self-join each row starts with itself.
         """
+        if self._reference_size < 0:
+            raise ValueError("this result was rebuilt, as by jit or _replace, and no longer knows the reference's size")
         if library(self.indices) == "cupy":
             import cupy as xp
             from cupyx.scipy.sparse import csr_matrix as csr

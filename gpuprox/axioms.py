@@ -86,9 +86,10 @@ class _Checker:
         return self.never(broken, lambda i, j: f"{self.entry(i, j)} but {self.entry(j, i)}")
 
     def floor(self) -> float:
-        """What rounding may leave in place of 0."""
-        xp, sizes = self.xp, self.xp.where(self.xp.isfinite(self.values), self.xp.abs(self.values), 0.0)
-        return self.tolerance / 16 * float(xp.mean(sizes)) if sizes.shape[0] else 0.0
+        """What rounding may leave in place of 0, judged by the smaller entries so that far objects hide nothing."""
+        xp, some = self.xp, self.xp.abs(self.values[:: 1 + self.values.shape[0] // 64, :])
+        sizes = xp.sort(some[(some > 0) & xp.isfinite(some)])
+        return self.tolerance / 16 * float(sizes[sizes.shape[0] // 4]) if sizes.shape[0] else 0.0
 
 
 def check_distance(D: Array, *, tolerance: float | None = None) -> Report:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._inputs.arrays import count_of, read_rows
+from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
 from gpuprox._messages import optional
 from gpuprox._results import to_host
 from gpuprox._types import Array
@@ -62,11 +62,17 @@ def heatmap(
     array, single, schema = read_rows(P, "P")
     if single or array.ndim != 2 or 0 in array.shape:
         raise ValueError(f"P must be a matrix with some entries, got shape {tuple(array.shape[single:])}")
-    matrix, square = to_host(array), array.shape[0] == array.shape[1]
+    matrix, square = to_host(array.toarray() if is_sparse(array) else array), array.shape[0] == array.shape[1]
     if labels is not None and len(labels) != len(matrix):
         raise ValueError(f"labels must name each of {len(matrix)} rows, got {len(labels)}")
     across = labels if labels is not None and square else schema.names if schema else None
-    down = labels if labels is not None else getattr(P, "index", across if square else None) if schema else None
+    down = (
+        labels
+        if labels is not None
+        else getattr(P, "index", across if square and np.allclose(matrix, matrix.T, equal_nan=True) else None)
+        if schema
+        else None
+    )
     rows = _clustered(matrix) if cluster else np.arange(len(matrix))
     columns = rows if square else _clustered(matrix.T) if cluster else np.arange(matrix.shape[1])
     image, ax = _downsampled(matrix, rows, columns, count_of(max_size, "max_size")), _axes(ax)

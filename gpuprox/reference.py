@@ -142,7 +142,8 @@ class Reference:
             raise ValueError(f"k must be at most the reference's {size} rows, got {k}")
         query, x = self._query(X, resources)
         search = _search(query, math.inf, None)
-        parts = (query.leave(part) for part in marked_empty(search.home, *search.nearest(int(k))))
+        with query.scope():
+            parts = [query.leave(part) for part in marked_empty(search.home, *search.nearest(int(k)))]
         return Neighbors(*(part[..., 0, :] if x.single else part for part in parts))._of(size, X is None)
 
     def radius_neighbors(
@@ -165,7 +166,8 @@ class Reference:
         least = None if min_similarity is None else number_of(min_similarity, "min_similarity")
         most = None if max_neighbors is None else count_of(max_neighbors, "max_neighbors")
         query = self._query(X, resources)[0]
-        return RadiusNeighbors(*map(query.leave, _search(query, reach, least).within(most)))._of(query.m, X is None)
+        with query.scope():
+            return RadiusNeighbors(*map(query.leave, _search(query, reach, least).within(most)))._of(query.m, X is None)
 
 
 def _search(query: Any, radius: float, min_similarity: float | None) -> Any:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from functools import wraps
+from typing import Any, Literal, ParamSpec
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
-from gpuprox._inputs.arrays import as_array, number_of
+from gpuprox._exact import around_nan
+from gpuprox._inputs.arrays import as_array, is_table, number_of, read_rows
 from gpuprox._messages import one_of
 from gpuprox._types import Array, Namespace, real_name, widest_float
 
+Given = ParamSpec("Given")
+
 
 def as_reals(value: Any, argument: str) -> tuple[Namespace, Array]:
-    array = as_array(value, argument)
+    array = read_rows(value, argument).array if is_table(value) else as_array(value, argument)
     xp = array_namespace(array)
     real = xp.float32 if real_name((array,)) == "float32" else widest_float(xp, device(array))
     return xp, xp.astype(array, real, copy=False)
@@ -30,12 +34,50 @@ def as_square(value: Any, argument: str) -> tuple[Namespace, Array]:
     return xp, array
 
 
-def _require(xp: Namespace, values: Array, low: float, high: float, message: str) -> None:
+def _within(xp: Namespace, values: Array, low: float, high: float, message: str) -> Array:
     slack = 16 * float(xp.finfo(values.dtype).eps)
-    if not is_lazy_array(values) and bool(xp.any((values < low - slack) | (values > high + slack))):
+    if is_lazy_array(values):
+        return xp.where((values < low - slack) | (values > high + slack), math.nan, values)
+    if (low > -math.inf and bool(xp.any(values < low - slack))) or (
+        high < math.inf and bool(xp.any(values > high + slack))
+    ):
         raise ValueError(message)
+    return values
 
 
+def _like(table: Any, result: Array) -> Array:
+    """A table's result has its labels."""
+    if not is_table(table):
+        return result
+    from gpuprox._inputs.labels import labelled
+
+    return labelled(table, result, getattr(table, "index", None), read_rows(table, "P").schema.names)  # type: ignore[union-attr]
+
+
+def _keeps_labels(function: Callable[Given, Array]) -> Callable[Given, Array]:
+    @wraps(function)
+    def labelling(*arguments: Given.args, **named: Given.kwargs) -> Array:
+        first = arguments[0] if arguments else next(iter(map(named.get, named.keys() & set("PDS"))), None)
+        return _like(first, function(*arguments, **named))
+
+    return labelling
+
+
+def _aligned(parts: Sequence[Any]) -> list[Any]:
+    """Tables with their columns, and in pandas their rows, in the order of the first."""
+    if not (parts and all(map(is_table, parts))):
+        return list(parts)
+    schema, index = read_rows(parts[0], "similarities").schema, getattr(parts[0], "index", None)
+    same_rows = [
+        index is not None and index.is_unique and set(getattr(part, "index", ())) == set(index) for part in parts
+    ]
+    return [
+        read_rows(part.loc[index] if same else part, "similarities", like=schema).array
+        for part, same in zip(parts, same_rows)
+    ]
+
+
+@_keeps_labels
 def rescale(P: Array, low: float | None = None, high: float | None = None) -> Array:
     """Map [low, high] linearly onto [0, 1]. By default they are the least and greatest finite values.
 
@@ -51,9 +93,10 @@ def rescale(P: Array, low: float | None = None, high: float | None = None) -> Ar
         raise ValueError(f"low must be less than high, got {float(least):g} and {float(most):g}")
     span = xp.ones((), dtype=P.dtype, device=device(P)) * (most / 2 - least / 2)  # halves cannot overflow
     with np.errstate(invalid="ignore"):
-        return (P / 2 - least / 2) / xp.where(span == 0, 1.0, span)
+        return around_nan(xp, lambda values: (values / 2 - least / 2) / xp.where(span == 0, 1.0, span), P)
 
 
+@_keeps_labels
 def squash(D: Array) -> Array:
     """Map distances onto [0, 1] by d / (1 + d), which keeps a metric a metric.
 
@@ -61,7 +104,7 @@ def squash(D: Array) -> Array:
     array([0.  , 0.5 , 0.75, 1.  ])
     """
     xp, D = as_reals(D, "D")
-    _require(xp, D, 0, math.inf, "D must not be negative")
+    D = _within(xp, D, 0, math.inf, "D must not be negative")
     D = xp.clip(D, max=1e30)
     return D / (1 + D)
 
@@ -74,6 +117,7 @@ _TO_SIMILARITY: dict[str, Callable[..., Array]] = {
 }
 
 
+@_keeps_labels
 def to_similarity(D: Array, method: Literal["reciprocal", "negate", "exp", "linear"] = "reciprocal") -> Array:
     """Similarities from distances: 1 / (1 + d), −d, exp(−d), or 1 − `rescale(d)`.
 
@@ -83,7 +127,7 @@ def to_similarity(D: Array, method: Literal["reciprocal", "negate", "exp", "line
     one_of("method", method, _TO_SIMILARITY)
     xp, D = as_reals(D, "D")
     if method in ("reciprocal", "exp"):
-        _require(xp, D, 0, math.inf, f"D must not be negative for method {method!r}: use 'negate' or 'linear'")
+        D = _within(xp, D, 0, math.inf, f"D must not be negative for method {method!r}: use 'negate' or 'linear'")
     return _TO_SIMILARITY[method](xp, D)
 
 
@@ -100,6 +144,7 @@ _TO_DISSIMILARITY: dict[str, tuple[Callable[..., Array], float, float]] = {
 }
 
 
+@_keeps_labels
 def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "chord"] = "complement") -> Array:
     """Dissimilarities from similarities: 1 − s, −s, −log s, or √(2 − 2s), which makes cosines a metric.
 
@@ -108,11 +153,14 @@ def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "c
     """
     one_of("method", method, _TO_DISSIMILARITY)
     (xp, S), (function, low, high) = as_reals(S, "S"), _TO_DISSIMILARITY[method]
-    _require(xp, S, low, high, f"S must be from {low} to {high} for method {method!r}: apply rescale, or use 'negate'")
+    S = _within(
+        xp, S, low, high, f"S must be from {low} to {high} for method {method!r}: apply rescale, or use 'negate'"
+    )
     with np.errstate(divide="ignore"):
         return function(xp, S)
 
 
+@_keeps_labels
 def symmetrize(P: Array) -> Array:
     """The mean of a square matrix and its transpose.
 
@@ -132,7 +180,7 @@ def combine(similarities: Sequence[Array] | Array, w: Sequence[float] | Array | 
     """
     if hasattr(similarities, "shape"):
         similarities = [similarities[k, ...] for k in range(similarities.shape[0])]  # type: ignore[call-overload]
-    parts = [as_reals(part, "similarities")[1] for part in similarities]
+    parts = [as_reals(part, "similarities")[1] for part in _aligned(similarities)]
     if len({tuple(part.shape) for part in parts}) != 1:
         raise ValueError(f"similarities must be one or more arrays of one shape, got {[tuple(a.shape) for a in parts]}")
     xp = array_namespace(*parts)
@@ -144,6 +192,6 @@ def combine(similarities: Sequence[Array] | Array, w: Sequence[float] | Array | 
     shares = weights.tolist() if isinstance(weights, np.ndarray) else [weights[k] for k in range(len(parts))]
     if not is_lazy_array(weights) and not (all(0 <= share < math.inf for share in shares) and sum(shares) > 0):
         raise ValueError("w must be finite, not negative and not all zero")
-    total: Any = sum(share * xp.where(xp.isnan(part), 0.0, part) for share, part in zip(shares, parts))
+    total: Any = sum(share * xp.where(xp.isnan(part) | (share == 0), 0.0, part) for share, part in zip(shares, parts))
     counted: Any = sum(share * xp.astype(~xp.isnan(part), part.dtype) for share, part in zip(shares, parts))
-    return xp.where(counted == 0, math.nan, total / xp.where(counted == 0, 1.0, counted))
+    return _like(similarities[0], xp.where(counted == 0, math.nan, total / xp.where(counted == 0, 1.0, counted)))

@@ -67,7 +67,7 @@ def test_nothing_is_computed_until_asked():
     never = da.from_delayed(dask.delayed(pytest.fail)(), (9, 2), float)
     results = gp.cdist(never, None, "mahalanobis"), *gp.knn(never, k=2), gp.covariance(never), gp.mic(never)
     assert [result.shape for result in results] == [(9, 9), (9, 2), (9, 2), (2, 2), (2, 2)]
-    with pytest.raises(ValueError, match="w must"):
+    with pytest.raises(ValueError, match="w needs"):
         gp.cdist(never, w=[1])
     with pytest.raises(TypeError, match="compute them first"):
         gp.pdist(never)

@@ -261,3 +261,24 @@ def test_inside_a_pipeline():
         "pca2",
     ]
     assert list(make_pipeline(RangeScaler(), Discretizer()).set_output(transform="pandas").fit_transform(x)) == list(x)
+
+
+@pytest.mark.parametrize("units", [[1e9, 1, 1, 1], 1e-170, 1e160])
+def test_pca_keeps_small_components_in_any_units(engine, units, rng):
+    x = rng.normal(size=(200, 4)) @ rng.normal(size=(4, 4)) * units
+    np.testing.assert_allclose(np.cov(engine.call(PCA(whiten=True).fit_transform, x).T), np.eye(4), atol=1e-6)
+
+
+def test_whitening_does_not_inflate_rounding(real, rng):
+    x = (rng.normal(size=(200, 2)) @ rng.normal(size=(2, 3))).astype(real)
+    close(PCA(whiten=True).fit_transform(x).std(0, ddof=1), [1, 1, 0], real, 10)
+
+
+def test_truncated_svd_far_from_the_origin(rng):
+    x = rng.normal(size=(60, 4)) + 1e8
+    np.testing.assert_allclose(TruncatedSVD(4).fit(x).singular_values_, np.linalg.svd(x)[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["frequency", "width", "kmeans"])
+def test_bins_of_integers_that_no_float_holds(engine, method):
+    close(binned(engine, 2**60 + np.arange(8), method, 4), np.repeat(range(4), 2))

@@ -110,3 +110,26 @@ def test_bad_input():
     ):
         with pytest.raises((TypeError, ValueError)):
             gp.entropy(**options)
+
+
+def test_objects_keep_their_own_kinds():
+    close(gp.entropy([0.1, 0.2, 0.3, 0.4, None], bins=2, nan_policy="omit"), 1)
+    close(gp.entropy([*np.arange(4), None], nan_policy="omit"), 2)
+    close(gp.entropy(np.array([[k / 9, str(k)] for k in range(4)], object), bins=2), [1, 2])
+    close(gp.entropy(np.arange(4).astype("datetime64[D]"), bins=2), 1)
+    with pytest.raises(ValueError, match="give bins"):
+        gp.entropy(np.array([0.1, 0.2], object))
+
+
+def test_integers_that_no_float_holds():
+    close(gp.entropy(pd.Series([0, 2**60, 2**60 + 1, 2**60 + 2])), 2)
+    close(gp.entropy(2**60 + np.arange(40), bins=4), 2)
+
+
+def test_levels_are_counted_on_the_shared_rows(engine):
+    close(
+        engine.mutual_information(
+            [0, 0, 1, 1, 2, np.nan], [0, 0, 1, 1, np.nan, 2], normalize="levels", nan_policy="omit"
+        ),
+        1,
+    )

@@ -139,3 +139,12 @@ before = dict(os.environ), np.geterr()
 gp.knn(np.eye(3), k=1), gp.cdist(np.eye(3))
 print(before == (dict(os.environ), np.geterr()), {"numba", "narwhals", "scipy", "cupy", "tqdm"} & set(sys.modules))"""
     assert run(script) == "True set()\n"
+
+
+def test_threads_that_compile_at_once():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+x = np.random.default_rng(0).random((100, 40))
+results = list(ThreadPoolExecutor(4).map(lambda name: gp.knn(x, None, name, k=2), ["euclidean", "cityblock"] * 2))
+print((results[0].indices == gp.knn(x, k=2).indices).all())"""
+    assert run(script) == "True\n"

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from backends import require
 from references import close
 from scipy.spatial import distance
 from sklearn.metrics.pairwise import nan_euclidean_distances
@@ -10,7 +11,7 @@ from sklearn.metrics.pairwise import nan_euclidean_distances
 import gpuprox as gp
 
 
-@pytest.mark.parametrize("n", [9, 5000])
+@pytest.mark.parametrize("n", [9, 17_000])
 def test_against_pandas(each, n, real, rng):
     x = (rng.normal(size=(n, 5)) @ rng.normal(size=(5, 5))).round(1).astype(real)
     frame = pd.DataFrame(x.astype(float))
@@ -46,7 +47,7 @@ def test_euclidean_with_omit(each, rng):
     close(each.cdist(x, nan_policy="omit"), nan_euclidean_distances(x), scale=10)
 
 
-@pytest.mark.parametrize("copies", [1, 1000])
+@pytest.mark.parametrize("copies", [1, 4000])
 def test_distant_and_constant_columns(eager, copies):
     x = np.tile([0.0, 1, 1, 0, 1], copies)
     close(eager.correlation(x, 2**52 + x), 1)
@@ -101,3 +102,22 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("n", [4000, 20_000])
+def test_large_values_do_not_overflow(n, rng):
+    x = rng.normal(size=(n, 2)) @ [[1, 1], [0, 1]]
+    close(gp.covariance(np.float32(x * 1e18)) / np.float32(1e36), np.cov(x.T), "float32")
+    close(gp.correlation(x * 1e306), np.corrcoef(x.T))
+
+
+def test_gradient_of_a_constant_column():
+    x = require("torch").tensor([[1.0, 1], [1, 2], [1, 6]], requires_grad=True)
+    gp.covariance(x)[0, 1].backward()
+    close(x.grad, [[-1, 0], [-0.5, 0], [1.5, 0]], "float32")
+
+
+@pytest.mark.parametrize("function", [gp.correlation, gp.inverse_covariance, gp.mic, gp.mutual_information])
+def test_a_result_that_cannot_fit_is_refused(function):
+    with pytest.raises(MemoryError, match="top_pairs"):
+        function(np.zeros((4, 10**6), "int8"))

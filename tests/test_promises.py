@@ -210,3 +210,45 @@ def test_a_result_that_cannot_fit_is_refused():
     for function in (gp.cdist, gp.pdist):
         with pytest.raises(MemoryError, match=r"GiB.*knn"):
             function(x)
+
+
+@pytest.mark.filterwarnings("ignore:cosine is NaN")
+@pytest.mark.parametrize(("name", "odd"), [("gower", np.nan), ("euclidean", np.nan), ("cosine", 0)])
+def test_an_unusable_row_spoils_no_gradient(name, odd):
+    z = require("torch").tensor([[1.0, 2], [2, 1], [odd, 0], [3, 5]], requires_grad=True)
+    gp.cdist(z, None, name)[0, 1].backward()
+    assert z.grad.isfinite().all() and z.grad.any()
+
+
+@pytest.mark.parametrize("option", ["VI", "cov"])
+def test_an_identity_matrix_can_be_learnt(option):
+    torch = require("torch")
+    matrix = torch.eye(2, requires_grad=True)
+    gp.pdist(torch.tensor([[0.0, 0], [1, 2]]), "sqmahalanobis", **{option: matrix}).sum().backward()
+    close(matrix.grad, np.outer([1, 2], [1, 2]) * (1 if option == "VI" else -1), "float32")
+
+
+@pytest.mark.parametrize("name", ["euclidean", "cosine", "dot"])
+@pytest.mark.parametrize("offset", [0, 3, 30000])
+def test_float32_gradients_by_matrix_product(name, offset, rng):
+    torch, x = require("torch"), single(rng.normal(size=(2, 150, 9)) + offset * (name != "cosine"))
+    x[:, 1], x[:, 2] = x[:, 0], x[:, 0] * (1 + 1e-5 * (name != "cosine"))
+    narrow, wide = (torch.tensor(x, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.float64))
+    got, answer = gp.cdist(narrow, None, name), gp.cdist(wide, None, name)
+    np.testing.assert_allclose(got.detach(), answer.detach(), rtol=1e-5, atol=1e-6 * (name != "euclidean"))
+    assert (got == got.mT).all()
+    got.mean().backward(), answer.mean().backward()
+    np.testing.assert_allclose(narrow.grad, wide.grad, rtol=1e-3, atol=1e-6)
+
+
+def test_bad_values_give_nan_under_jit():
+    jax, x = require("jax"), np.array([[0.5, 0.5], [1.5, 1.5], [4, 4]])
+    calls = [
+        lambda x: gp.pdist(x, w=x[0] - 1),
+        lambda x: gp.pdist(x, "mahalanobis"),
+        lambda x: gp.pdist(-x, "jensenshannon"),
+        lambda x: gp.entropy(counts=-x),
+        lambda x: gp.squash(-x),
+        gp.mutual_information,
+    ]
+    assert [bool(np.isnan(jax.jit(call)(x)).all()) for call in calls] == [True] * len(calls)

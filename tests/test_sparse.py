@@ -95,3 +95,9 @@ def test_far_from_the_origin_and_tiny():
 def test_measures_that_need_dense_rows():
     with pytest.raises(ValueError, match="does not take sparse rows"):
         gp.cdist(sparse.eye_array(9, 2), None, "mahalanobis")
+
+
+@pytest.mark.parametrize("w", [None, [0.1, 0.7, 0.3, 0.9, 1.3]])
+def test_centring_loses_nothing(fused, w):
+    x = np.array([[0.0, 1, 1, 0, 1]])
+    close(run(fused, gp.cdist, x, 2**52 + x, "correlation", w=w), [[0]])

@@ -161,3 +161,29 @@ def test_results_between_columns_are_labelled(rng):
         gp.mic(pl.from_pandas(frame)).columns == gp.covariance(pa.Table.from_pandas(frame)).column_names == list("abc")
     )
     assert gp.top_pairs(frame.assign(d=frame["b"]), measure="pearson", k=1)[:2] == (["b"], ["d"])
+
+
+def test_centuries_of_nanoseconds_and_ranges_of_time():
+    frame = pd.DataFrame({"t": np.array(["1700", "2000", "2250"], "datetime64[ns]")})
+    np.testing.assert_allclose(gp.cdist(frame, metric="gower")[0], [0, 6 / 11, 1], atol=1e-4)
+    days = pd.DataFrame({"t": pd.to_datetime(["2020-01-01", "2020-01-02"])})
+    for span in (datetime.timedelta(8), np.timedelta64(8, "D"), np.timedelta64(8, "D").astype("m8[ns]")):
+        close(gp.pdist(days, "gower", ranges={"t": span}), [0.125])
+
+
+def test_a_row_as_a_series_is_matched_by_name():
+    assert gp.cdist(pd.Series({"a": 1, "b": 5}), pd.Series({"b": 5, "a": 1})) == 0
+    assert gp.cdist(pd.Series([0, 3]), pd.Series([4, 0], index=[7, 8])) == 5
+    with pytest.raises(ValueError, match="lacks column 'b'"):
+        gp.cdist(pd.Series({"a": 1, "c": 5}), pd.DataFrame({"b": [5], "a": [1]}))
+
+
+def test_a_text_column_with_no_values():
+    frame = pd.DataFrame({"t": pd.array([None, None], "string"), "a": [0, 2], "b": [0, 2]})
+    close(gp.cdist(pd.DataFrame({"t": ["x"], "a": [1], "b": [1]}), frame, "gower"), [[0.5, 0.5]])
+
+
+def test_transforms_keep_and_match_labels():
+    frame = pd.DataFrame({"a": [1.0, 0.2], "b": [0.0, 0.4]}, index=["x", "y"])
+    pd.testing.assert_frame_equal(gp.combine([frame, frame.iloc[::-1, ::-1]]), frame)
+    pd.testing.assert_frame_equal(gp.to_dissimilarity(frame), 1 - frame)

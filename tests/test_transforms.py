@@ -53,6 +53,7 @@ def test_rounding_is_allowed_for(eager, real, rng):
         ("identity", [[0, 0], [0, 0]], (0, 1)),
         ("symmetric", [[0, 1], [np.inf, 0]], (0, 1)),
         ("triangle", [[0, 1, 4], [1, 0, 1], [4, 1, 0]], (0, 1, 2)),
+        ("triangle", [[0, 1, 4, 1e18], [1, 0, 1, 1e18], [4, 1, 0, 1e18], [1e18, 1e18, 1e18, 0]], (0, 1, 2)),
     ],
 )
 def test_counterexamples(engine, axiom, matrix, counterexample):

@@ -15,7 +15,7 @@ from gpuprox._engine.route import Route
 from gpuprox._inputs.arrays import is_sparse
 from gpuprox._types import Array, dtype_name
 
-_HOST_NUMBERS, _DEVICE_NUMBERS = 2**17, 2**22
+_HOST_NUMBERS, _DEVICE_NUMBERS = 2**18, 2**22
 
 
 def row_spans(engine: Any, array: Array, least: int = 1) -> list[tuple[int, int]]:

@@ -64,6 +64,8 @@ class Context:
 
     def per_column(self, given: Any, argument: str, default: float = float("nan")) -> Array:
         """A number for each column, as a vector on the data's device."""
+        if is_table(given):
+            raise TypeError(f"{argument} must be a mapping from columns or a vector, got a table")
         if isinstance(given, Mapping) or (self.named and hasattr(given, "items")):
             given = self.by_column(given, argument, [default] * len(self.names))
         vector = self.operand(given, argument)

@@ -6,6 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,7 +21,7 @@ from gpuprox._engine.plan import Plan, choose_types
 from gpuprox._engine.query import Query, batch_of
 from gpuprox._engine.request import Request
 from gpuprox._engine.search import Best, Lists, Search, joined_lists, merged
-from gpuprox._inputs.arrays import Source
+from gpuprox._inputs.arrays import Source, as_array
 from gpuprox._types import Array, real_name
 
 _FAN_IN = 4
@@ -62,8 +63,10 @@ def per_task(limits: Limits, tasks: int) -> Limits:
     return limits._replace(threads=limits.threads or max(1, (os.cpu_count() or 1) // tasks), progress=False)
 
 
-def summary_of(summarize: Callable[..., Any], block: Array) -> Any:
-    return summarized(route.choose({"Y": block}), summarize, block)
+def summary_of(summarize: Callable[..., Any], device: str | None, block: Array) -> Any:
+    way = route.choose({"Y": (block := as_array(block, "Y"))}, (), device)
+    with way.engine.scope():
+        return summarized(way, summarize, block)
 
 
 class _Setup:
@@ -73,6 +76,7 @@ class _Setup:
         self.request, self.schema, self.own, self.summary = request, schema, own, summary
 
     def query(self, x: Array, y: Array, i: int, j: int) -> Query:
+        x, y = as_array(x, "X"), as_array(y, "Y")
         way = route.choose({"X": x, "Y": y}, (), self.request.device)
         types = choose_types(self.request, way, (x, y))
         plan = Plan.of(self.request, way, types, Source(y, False, self.schema), summary=self.summary)
@@ -94,9 +98,11 @@ class DaskQuery:
         self.batch, self.n, self.m = batch_of(self.x, self.y), self.x.shape[0], self.y.shape[0]
         self.real, self.xs, self.ys = request.real or real_name((self.x, self.y)), pieces(self.x, 0), pieces(self.y, 0)
         request = request._replace(real=self.real, limits=per_task(request.limits, len(self.xs) * len(self.ys)))
+        w, fit_options = dask.compute(request.w, request.fit_options)  # these are small, and every task needs them
+        request = request._replace(w=w, fit_options=fit_options)
         summarize, summary = request.measure.summarize, None
         if summarize:
-            summary = total([task(partial(summary_of, summarize))(block) for _, _, block in self.ys])
+            summary = total([task(partial(summary_of, summarize, request.device))(block) for _, _, block in self.ys])
         else:  # so that bad options raise now
             empty = np.empty((0, self.y.shape[1]), self.y.dtype)
             if isinstance(self.y._meta, np.ndarray):
@@ -107,6 +113,8 @@ class DaskQuery:
     def plan(self) -> Plan:
         setup, first = dask.compute(self.setup, self.ys[0][2])
         return setup.query(first, first, 0, 0).plan
+
+    scope = nullcontext
 
     def leave(self, array: Array) -> Array:
         return array

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from gpuprox._engine.graph import REDUCTIONS, Node, walk
+from gpuprox._engine.graph import REDUCTIONS, Node, sides, walk
 from gpuprox._types import Array
 
 # What each gives at 0, where its slope is infinite or one-sided.
@@ -41,7 +41,8 @@ class Evaluation:
             case "x_at" | "y_at" | "x_note" | "y_note":
                 return self.operands[n.op.removesuffix("_at")][..., n.value : n.value + 1]
             case "repair":
-                return self._repaired(*n.args)
+                doubt, careful, quick = n.args
+                return self.redone(self(doubt), careful, self(quick)) if self.engine.eager else self(quick)
         if n.op in REDUCTIONS:
             return self._reduced(n)
         return self._apply(n, [self(arg) for arg in n.args])
@@ -55,8 +56,11 @@ class Evaluation:
             return function(*arguments)
         # A `where` on both sides keeps an infinite slope out of the gradient.
         one = self.number(1)
-        if n.op in _AT_ZERO:
+        if n.op in _AT_ZERO and not (n.op == "abs" and self.engine.eager):  # PyTorch's is flat at 0 already
             return xp.where(last == 0, self.number(_AT_ZERO[n.op]), function(xp.where(last == 0, one, last)))
+        if n.op == "multiply" and sides(n) == {"x"}:  # as when a row of zeros is divided by its norm
+            undefined = xp.isnan(function(*arguments))
+            return xp.where(undefined, math.nan * one, function(*(xp.where(undefined, one, a) for a in arguments)))
         if n.op == "pow":
             zero = arguments[0] == 0
             limit = xp.where(last > 0, 0 * one, xp.where(last < 0, math.inf * one, one))
@@ -97,16 +101,23 @@ class Evaluation:
             terms = terms[..., : width // 2] + terms[..., width // 2 : width - width % 2]
         return sum(odd, terms)
 
-    def _repaired(self, doubt: Node, careful: Node, quick: Node) -> Array:
+    def redone(self, doubt: Array, careful: Node, quick: Array) -> Array:
         """Evaluate `careful` on the doubtful pairs alone."""
         xp = self.xp
-        if not self.engine.eager or not bool(xp.any(self(doubt))):
-            return self(quick)
-        chosen = xp.broadcast_arrays(self(doubt), self.operands["x"][..., :1], self.operands["y"][..., :1])[0]
-        mask, shape = chosen[..., 0], chosen.shape[:-1]
-        operands = {name: xp.broadcast_to(a, (*shape, a.shape[-1]))[mask] for name, a in self.operands.items()}
+        if not bool(xp.any(doubt)):
+            return quick
+        chosen = xp.broadcast_arrays(doubt, self.operands["x"][..., :1], self.operands["y"][..., :1])[0]
+        places = xp.nonzero(chosen[..., 0])
+
+        def gathered(array: Array) -> Array:
+            sizes, rows = array.shape[:-1], xp.zeros_like(places[0])
+            for size, place in zip(sizes, places[len(places) - len(sizes) :]):
+                rows = rows * size + place % size
+            return xp.take(xp.reshape(array, (-1, array.shape[-1])), rows, axis=0)
+
+        operands = {name: gathered(array) for name, array in self.operands.items()}
         values = Evaluation(self.engine, self.real, self.scalars, operands)(careful)
-        places = xp.cumulative_sum(xp.astype(xp.reshape(mask, (-1,)), self.engine.index))
-        values = xp.broadcast_to(values, (operands["x"].shape[0], 1))[:, 0]
-        spread = xp.take(values, xp.where(places > 0, places - 1, places), axis=0)
-        return xp.where(chosen, xp.reshape(spread, chosen.shape), self(quick))
+        values = xp.broadcast_to(values, (places[0].shape[0], 1))[:, 0]
+        order = xp.cumulative_sum(xp.astype(xp.reshape(chosen, (-1,)), self.engine.index))
+        spread = xp.take(values, xp.where(order > 0, order - 1, order), axis=0)
+        return xp.where(chosen, xp.reshape(spread, chosen.shape), quick)

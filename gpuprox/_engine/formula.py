@@ -103,7 +103,7 @@ class Formula:
         """Whether a missing value could go unnoticed, as it does in a comparison."""
         if self.form.omit or (self.form.word != self.form.real and not self.form.packed):
             return False
-        if "gaps" in self.measure.accepts or self.form.sparse:
+        if "gaps" in self.measure.accepts or self.form.sparse or self.form.gradients:
             return True
         if self.form.packed:
             return not all(spreads_nan(value.node, n.node) for value in self._values for n in (X_NOTE, Y_NOTE))
@@ -130,8 +130,9 @@ class Formula:
         xp, measure, a, b, present = self.xp, self.measure, Symbol(X), Symbol(Y), None
         if self.form.omit and "gaps" not in measure.accepts:
             present = ~(xp.isnan(a) | xp.isnan(b))
-            if self.form.gradients:  # a NaN in the unused branch of a `where` still reaches the gradient
-                a, b = (xp.where(xp.isnan(row), 0, row) for row in (a, b))
+        if self.form.gradients and (present is not None or not self.form.omit) and self.form.word == self.form.real:
+            # A NaN in the unused branch of a `where` would still reach the gradient.
+            a, b = (xp.where(xp.isnan(row), 0, row) for row in (a, b))
         over = self._over(present)
         if measure.prepare and self.prepares_pairs:
             a, b = (call(measure.prepare, self.named, xp, row, over) for row in (a, b))

@@ -160,9 +160,9 @@ def best_columns(
             # best[l, t] is the least cost of at most l + 1 columns that end at edge t.
             for t in range(ONE, clumps + 1):
                 top = levels - np.int64(t < clumps)
-                span = np.int64(t)
+                span = t
                 if top == 1:
-                    span = ONE
+                    span = 1
                 column_costs(edges, counts, pitch, bins, table, t, span, cost)
                 if span > PAD:
                     span = (t + PAD - 1) & -PAD

@@ -74,15 +74,21 @@ class OverStored(Over):
         term, absent = self._absent(term if self.present is None else self.xp.where(self.present, term, 0))
         if not term.node.wide:
             return WIDTH * term
-        stored = Over(self.xp, self.w).sum(term - absent)
-        return stored if absent.node is ZERO else stored + WIDTH * absent
+        plain = Over(self.xp, self.w)
+        if sides(absent.node):  # it may dwarf the other terms, as a zero does in a row far from the origin
+            stored, rest = self._stored(term)
+            return plain.sum(self.xp.where(stored, term, 0)) + self.xp.where(rest > 0, rest * absent, 0)
+        return plain.sum(term - absent) + (0 if absent.node is ZERO else WIDTH * absent)
+
+    def _stored(self, term: Symbol) -> tuple[Symbol, Symbol]:
+        """Whether the rows that a term reads hold anything at an attribute, and the weight of the others."""
+        stored = reduce(operator.or_, (Symbol(node(row)) != 0 for row in sorted(sides(term.node))))
+        rest, rounding = WIDTH - Over(self.xp, self.w).sum(stored), 0 if self.w is None else 8 * self.xp.finfo(None).eps
+        return stored, self.xp.where(rest > float(rounding) * WIDTH, rest, 0)
 
     def max(self, term: Any) -> Symbol:
         term, absent = self._absent(term)
         stored = super().max(term)
         if absent.node is ZERO and is_magnitude(term.node):
             return self.xp.maximum(stored, 0)
-        count = Over(self.xp, self.w).sum(
-            reduce(operator.or_, (Symbol(node(row)) != 0 for row in sorted(sides(term.node))))
-        )
-        return self.xp.where(count < WIDTH, self.xp.maximum(stored, absent), stored)
+        return self.xp.where(self._stored(term)[1] > 0, self.xp.maximum(stored, absent), stored)

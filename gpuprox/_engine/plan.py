@@ -147,6 +147,7 @@ class Plan:
                 raise ValueError(
                     f"w must be finite and not negative, got values from {xp.min(given)} to {xp.max(given)}"
                 )
+            given = xp.where(given < 0, math.nan, given)  # for `jit`, where the check cannot be made
             w = given if w is None else given * w
         operands = {name: self.fitted[name] for name in keywords(measure.term) if name in self.fitted}
         total, heaviest = float(self.width), 1.0

@@ -13,7 +13,8 @@ from array_api_compat import is_writeable_array
 
 from gpuprox._engine.evaluate import Evaluation
 from gpuprox._engine.job import Found, Job, Limits, Rows, Tally, free_host_bytes, spans
-from gpuprox._types import Array, Namespace
+from gpuprox._engine.products import factors, multiplied_totals
+from gpuprox._types import Array, Namespace, widest_float
 
 _LIVE_ARRAYS = 12  # of a block's size, at the worst moment of a long term or a sort
 _HOST_BLOCK_BYTES = 2**21  # larger blocks leave the cache
@@ -80,7 +81,7 @@ class Portable:
         size = min(size, _HOST_BLOCK_BYTES) if self.on_host else size
         return size / (np.dtype(job.program.real).itemsize * max(1, item * math.prod(job.batch)))
 
-    def _evaluate(self, job: Job, x: Rows, y: Rows, crossed: bool) -> list[Array]:
+    def _evaluate(self, job: Job, x: Rows, y: Rows, crossed: bool, by_product: bool = False) -> list[Array]:
         """The program's outputs for each row of x with the same row of y or, if `crossed`, with every row."""
         operands = {"x": x.values, "x_note": x.notes, "y": y.values, "y_note": y.notes}
         operands = {name: array for name, array in operands.items() if array is not None}
@@ -93,6 +94,10 @@ class Portable:
         def compute(*arrays: Array) -> list[Array]:
             real = getattr(self.xp, job.program.real)
             value = Evaluation(self, real, job.scalars, dict(zip(operands, arrays)))
+            if by_product and not multiplied_totals(
+                self, job.program, value, x.count + self._room(job, x.values.shape[-1])
+            ):
+                return []
             with np.errstate(all="ignore"):  # for libraries built on NumPy
                 results = [self.xp.astype(value(output), real, copy=False) for output in job.program.outputs]
             return [
@@ -100,7 +105,9 @@ class Portable:
                 for r in results
             ]
 
-        return (partial(self.recompute, compute) if self.recompute and crossed else compute)(*operands.values())
+        return (partial(self.recompute, compute) if self.recompute and crossed and not by_product else compute)(
+            *operands.values()
+        )
 
     def joined(self, parts: Iterable[Array], length: int, axis: int, out: Array | None = None) -> Array:
         """Concatenate along a negative axis, without holding all the parts where the library allows."""
@@ -118,16 +125,26 @@ class Portable:
             start += part.shape[axis]
         return out
 
+    def _multiplies(self, job: Job) -> bool:
+        return (
+            self.gradients
+            and self.eager
+            and bool(factors(job.program))
+            and widest_float(self.xp, self.device) != self.xp.float32
+        )
+
     def _band(self, job: Job, x: Rows, y: Rows) -> Array:
-        step = self._room(job, x.count * x.values.shape[-1])
-        blocks = (self._evaluate(job, x, y(*span), True)[0][..., 0] for span in spans(y.count, step) or [(0, 0)])
-        band = self.joined(blocks, y.count, -1)
+        if self._multiplies(job) and (whole := self._evaluate(job, x, y, True, by_product=True)):
+            band = whole[0][..., 0]
+        else:
+            ranges = spans(y.count, self._room(job, x.count * x.values.shape[-1])) or [(0, 0)]
+            band = self.joined((self._evaluate(job, x, y(*span), True)[0][..., 0] for span in ranges), y.count, -1)
         if job.limits.advance:
             job.limits.advance(math.prod(band.shape))
         return band
 
     def _bands(self, job: Job) -> list[tuple[int, int]]:
-        width = job.x.values.shape[-1]
+        width = 1 if self._multiplies(job) else job.x.values.shape[-1]
         return spans(job.x.count, self._room(job, job.y.count * width)) or [(0, 0)]
 
     def matrix(self, job: Job, out: Array | None = None) -> Array:

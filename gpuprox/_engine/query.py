@@ -93,6 +93,9 @@ class Query:
     def home(self, array: Array) -> Array:
         return self.engine.download(array) if self.plan.route.streams else array
 
+    def scope(self) -> Any:
+        return self.engine.scope()
+
     def leave(self, array: Array) -> Array:
         return self.plan.route.leave(array)
 
@@ -214,7 +217,7 @@ class Query:
 
         def norms(x: Rows) -> Array:
             origin = xp.zeros((1, self.plan.width), dtype=x.values.dtype, device=self.engine.device)
-            return self.home(self.engine.matrix(self.job(self._program(False), x, Rows(origin)))[..., 0])
+            return self.home(self.engine.matrix(self.job(self._program(False), x, Rows(origin, origin[:, :1])))[..., 0])
 
         with self.running(self.n):
             return self.engine.joined((norms(x) for _, x in self.x_pieces()), self.n, -1, out)

@@ -22,7 +22,8 @@ class SparsePlan(Plan):
             )
         if self.request.bits:
             raise OptionError("bits describes packed dense rows: leave it out for sparse ones")
-        return as_csr(array)
+        with self.engine.scope():
+            return as_csr(array)
 
     def is_streamed(self, array: Array) -> bool:
         return False

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpuprox._engine.graph import COMPARISONS, LOGICAL, ONE, ZERO, Node, constant, node, substitute
+from gpuprox._engine.graph import COMPARISONS, LOGICAL, ONE, ZERO, Node, X, Y, constant, node, substitute, walk
 
 # Functions that each target takes from its mathematics library, under the same name.
 LIBRARY = frozenset(
@@ -139,9 +139,15 @@ class Symbol:
 
     def __getitem__(self, key: Any) -> Symbol:
         match key:
-            case (first, int(position)) if first is ... and position >= 0 and self.node.op in ("x", "y"):
-                return Symbol(node(f"{self.node.op}_at", value=position))
+            case (first, int(position)) if first is ... and position >= 0 and self._is_elementwise():
+                picked = {row: node(f"{row.op}_at", value=position) for row in (X, Y)}
+                return Symbol(substitute(self.node, picked, build))
         _refuse(f"indexing by {key!r}", "only a[..., k] picks an attribute")
+
+    def _is_elementwise(self) -> bool:
+        return self.node.wide and not any(
+            n.op == "column" for n in walk([self.node], lambda n: n.args if n.wide else ())
+        )
 
     def __bool__(self) -> NoReturn:
         _refuse("`if`, `and`, `or`, `max` or `min` on a value", "use xp.where, &, |, xp.maximum or xp.minimum")

@@ -79,7 +79,7 @@ def as_numpy(value: Any, argument: str) -> np.ndarray:
         and all(v is None or isinstance(v, numbers.Real | np.bool_) for v in array.flat)
     ):
         return array.astype(float)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array if array.dtype.isnative or is_mapped(array) else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_array(value: Any, argument: str) -> Array:
@@ -87,6 +87,8 @@ def as_array(value: Any, argument: str) -> Array:
         return value
     array = value if is_array(value) and not isinstance(value, np.ndarray | np.generic) else as_numpy(value, argument)
     name = dtype_name(array)
+    if library(array) == "torch" and "sparse" in str(getattr(array, "layout", "")):
+        raise TypeError(f"{argument} is a sparse tensor: make it dense, or pass a SciPy or CuPy sparse matrix")
     if name.startswith("complex"):
         raise TypeError(f"{argument} is complex, but measures take real numbers: pass its real part or its magnitude")
     if not name.startswith(("bool", "int", "uint", "float", "bfloat")):
@@ -102,7 +104,7 @@ def read_rows(
     value: Any, argument: str, reads: str = "numbers", kinds: Any = None, like: Schema | None = None
 ) -> Source:
     """`like` is the schema of the reference, if that was a table. `reads` and `kinds` say what its columns may hold."""
-    if type(value) is not np.ndarray and (is_table(value) or (like and hasattr(value, "to_frame"))):
+    if type(value) is not np.ndarray and (is_table(value) or hasattr(value, "to_frame")):
         from gpuprox._inputs import tables
 
         return tables.read_table(value, argument, reads, kinds, like)
@@ -140,7 +142,10 @@ def detached(array: Array) -> Array:
 
 def snapshot(value: Any) -> Any:
     """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
-    if is_sparse(value) or library(value) == "cupy" or (isinstance(value, np.ndarray) and not is_mapped(value)):
+    if library(value) == "cupy":
+        with (value.data if is_sparse(value) else value).device:
+            return value.copy()
+    if is_sparse(value) or (isinstance(value, np.ndarray) and not is_mapped(value)):
         return value.copy()
     if library(value) == "torch" and not value.requires_grad:
         return value.clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -15,6 +15,7 @@ from gpuprox._messages import listed, warn
 
 _UNSEEN = -1e15  # a code that is far from every level
 _FEWEST_IDS = 10  # distinct values in a row of fewer could be chance
+_TEXT = (nw.Categorical, nw.String)
 _SECOND = np.timedelta64(1, "s")
 
 
@@ -86,16 +87,21 @@ def _looks_like_id(values: np.ndarray, column: Column) -> bool:
     )
 
 
+def _is_huge(values: np.ndarray) -> bool:
+    """Whether these are integers that no float holds."""
+    return values.dtype.kind in "iu" and values.size > 0 and max(-int(values.min()), int(values.max())) > 2**53
+
+
 def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
     """How a column of the reference becomes numbers, as the `kind` that was declared or that its dtype suggests."""
     name, levels, letter = series.name, _levels(series), values.dtype.kind
     if kind is None:
-        nominal = series.dtype == nw.Categorical or letter not in "biufmM"
+        nominal = series.dtype in _TEXT or letter not in "biufmM"
         kind = "ordinal" if levels is not None else "nominal" if nominal else "binary" if letter == "b" else "numeric"
     if kind == "ordinal" and levels is not None:
         return Column(name, kind, {level: k for k, level in enumerate(levels)}, None, max(0, len(levels) - 1))
-    huge = letter in "iu" and values.size and max(-int(values.min()), int(values.max())) > 2**53
-    if kind in ("nominal", "binary") and (letter not in "bf" or series.dtype == nw.Categorical):
+    huge = _is_huge(values)
+    if kind in ("nominal", "binary") and (letter not in "biuf" or huge or series.dtype in _TEXT):
         return Column(name, kind, {value: k for k, value in enumerate(dict.fromkeys(_keys(values)))})
     if letter not in "biufmM" and kind in ("numeric", "ordinal", "asymmetric"):
         needs = "an ordered category or enum, which declares its levels" if kind == "ordinal" else "numbers"
@@ -123,7 +129,9 @@ def _numbers(values: np.ndarray, column: Column, argument: str) -> Any:
         )
         raise TypeError(f"column {column.name!r} of {argument} holds {got}, unlike that of the reference")
     if letter in "mM":
-        return (values - column.origin) / _SECOND
+        # Whole seconds apart from the rest, since centuries of nanoseconds would wrap.
+        seconds, start = (own.astype(f"{letter}8[s]") for own in (values, column.origin))
+        return (seconds - start) / _SECOND + ((values - seconds) - (column.origin - start)) / _SECOND
     return values if column.origin is None else values.astype(object) - column.origin
 
 
@@ -156,7 +164,9 @@ def _numeric_matrix(frame: Any, argument: str) -> np.ndarray:
     if not all(present.all() for present, _ in parts) or dtype.kind == "f":
         dtype = np.dtype("float32" if all(values.dtype in ("float32", "float16") for _, values in parts) else "float64")
     matrix = np.full((len(parts), len(frame)), np.nan if dtype.kind == "f" else 0, dtype)
-    for row, (present, values) in zip(matrix, parts):
+    for name, row, (present, values) in zip(frame.columns, matrix, parts):
+        if dtype.kind == "f" and _is_huge(values):
+            warn(f"column {name!r} of {argument} has integers that float64 rounds: subtract an offset from it first")
         row[present] = values
     return matrix.T
 
@@ -164,12 +174,15 @@ def _numeric_matrix(frame: Any, argument: str) -> np.ndarray:
 def _declared(kinds: Any, names: Sequence[Any]) -> list[str | None]:
     if isinstance(kinds, Mapping):
         return [kinds.get(name, None if k in names else kinds.get(k)) for k, name in enumerate(names)]
+    if isinstance(kinds, str):
+        raise TypeError(f"kinds must be a mapping from columns or a sequence, got {kinds!r}")
     return [*(kinds or ()), *[None] * len(names)]
 
 
 def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema | None) -> Source:
     if not hasattr(type(table), "columns"):  # a series, which pandas gives for one row
-        if like and set(getattr(table, "index", ())) == set(like.names):
+        labels = list(getattr(table, "index", ()))
+        if labels and (set(labels) == set(like.names if like else ()) or all(isinstance(name, str) for name in labels)):
             return read_table(table.to_frame().T.infer_objects(), argument, reads, kinds, like)._replace(single=True)
         return Source(_numeric_matrix(as_frame(table.to_frame(), argument), argument).T, True)
     frame = as_frame(table, argument)
@@ -179,10 +192,17 @@ def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema |
     matrix, columns = np.full((len(frame.columns), len(frame)), np.nan), []
     for k, (series, kind) in enumerate(zip(frame.iter_columns(), _declared(kinds, frame.columns))):
         present, values = present_values(series)
+        if values.size and not isinstance(values[0], Hashable):
+            raise TypeError(
+                f"column {series.name!r} of {argument} holds {type(values[0]).__name__} values, not single ones"
+            )
+        if reads == "labels" and _is_huge(values):  # their order is all that counts
+            values = np.unique(values, return_inverse=True)[1] * 2
         column = like.columns[k] if like else _describe(series, values, "nominal" if reads == "codes" else kind)
         if reads == "mixed" and not like and kind is None and _looks_like_id(values, column):
             advice = f"pass kinds={{{column.name!r}: 'ignore'}}, or declare its kind"
             warn(f"column {column.name!r} looks like an ID, since every row has its own value: {advice}", UserWarning)
         matrix[k, present] = _numbers(values, column, argument)
         columns.append(column)
-    return Source(matrix.T, False, Schema(tuple(columns)))
+    narrow = set(frame.schema.values()) == {nw.Float32}
+    return Source(matrix.T.astype("float32" if narrow else "float64", copy=False), False, Schema(tuple(columns)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from gpuprox._engine.measure import METRIC, SEMIMETRIC, Measure, call
@@ -116,5 +117,6 @@ yule = Measure(
         a * b == 0, 1, (both * neither - a * b) / (both * neither + a * b)
     ),
     formula="2 only a · only b / (only a · only b + both · neither)",
-    **dict(_BINARY, bounds=(0, 2), axioms=SEMIMETRIC),
+    **_BINARY,
 )
+yule = replace(yule, bounds=(0, 2), axioms=SEMIMETRIC)

@@ -21,8 +21,8 @@ _RANGED = ("numeric", "ordinal")
 def _term(xp: Namespace, a: Array, b: Array, *, _scale: Array, _floor: Array) -> tuple[Array, Array]:
     # False for a missing value, and for two absences of an asymmetric attribute.
     comparable = a + b > _floor
-    apart = xp.abs(a - b) * _scale
-    return xp.where(comparable, xp.where(apart < 1, apart, 1), 0), comparable
+    apart = xp.abs(xp.where(comparable, a - b, 0)) * _scale
+    return xp.where(apart < 1, apart, 1), comparable
 
 
 def _share(xp: Namespace, part: Array, compared: Array, least: Array) -> Array:
@@ -46,6 +46,8 @@ def _kinds(context: Context, given: Any) -> list[str]:
 def _span(size: Any) -> float:
     """A range given as a number, a duration, or its two ends."""
     size = size[1] - size[0] if isinstance(size, tuple | list) else size
+    if type(size).__name__ == "timedelta64":
+        return float(size / type(size)(1, "s"))
     return size.total_seconds() if isinstance(size, timedelta) else float(size)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from array_api_compat import array_namespace, is_lazy_array
+from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._exact import difference
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, widest_float
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,30 @@ class Moments:
     full: bool
 
     @staticmethod
-    def of(xp: Namespace, rows: Array, full: bool) -> Moments:
+    def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
+        """With `narrow`, float32 rows are centred and multiplied in float32."""
         rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
-        return (not is_lazy_array(rows) and Moments._of_ordinary(xp, rows, full)) or Moments._of_any(xp, rows, full)
+        ordinary = (
+            None if is_lazy_array(rows) else Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
+        )
+        return ordinary or Moments._of_any(xp, rows, full)
 
     @staticmethod
-    def _of_ordinary(xp: Namespace, rows: Array, full: bool) -> Moments | None:
+    def _of_ordinary(xp: Namespace, rows: Array, full: bool, narrow: bool) -> Moments | None:
         """In a third of the passes, if no value is missing and no square is out of range."""
         origin = xp.astype(rows[..., :1, :], rows.dtype, copy=True)
-        centred = difference(xp, rows, origin)
-        mean = xp.ones_like(centred[..., :1]).mT @ centred / rows.shape[-2]
+        centred = rows - origin if narrow else difference(xp, rows, origin)
+        ones = xp.ones_like(centred[..., :1]).mT
+        mean = ones @ centred / rows.shape[-2]
         centred -= mean
-        scatter = centred.mT @ centred if full else xp.ones_like(centred[..., :1]).mT @ (centred * centred)
+        scatter = centred.mT @ centred if full else ones @ (centred * centred)
         squares, limits = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter, xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
         if not bool(xp.all(squares < float(limits.max) ** 0.5)) or (
             bool(xp.any(small)) and bool(xp.any(small & (centred != 0)))
         ):
             return None
+        mean, scatter, squares = (xp.astype(a, widest_float(xp, device(rows))) for a in (mean, scatter, squares))
         divisor = xp.sqrt(xp.where(small, 1.0, squares))
         scatter = scatter / (divisor.mT * divisor if full else divisor**2)
         count = xp.full_like(mean[..., :1] if full else mean, rows.shape[-2])
@@ -117,7 +123,7 @@ class Moments:
     def deviation(self, ddof: int = 1) -> Array:
         xp = array_namespace(self.mean)
         squares = xp.linalg.diagonal(self.scatter)[..., None, :] if self.full else self.scatter
-        return self.unit * xp.sqrt(squares / (self.count - ddof))
+        return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * xp.sign(squares)
 
     def correlation(self) -> Array:
         """With zeros for a constant column."""

@@ -73,8 +73,15 @@ def _spectrum(context: Context, matrix: Standardized, argument: str) -> tuple[Ar
     return values[..., None, :], vectors
 
 
+def _wants_cholesky(context: Context, positive: Array) -> bool:
+    """Eigenvectors have no gradient where eigenvalues are equal, as they are in an identity matrix."""
+    return context.route.engine.gradients and not context.holds(context.xp.any(~positive))
+
+
 def from_precision(context: Context, precision: Standardized) -> Array:
     values, vectors = _spectrum(context, precision, "VI")
+    if _wants_cholesky(context, values > precision.noise):
+        return precision.scale.mT * context.xp.linalg.cholesky(precision.correlation)
     return precision.scale.mT * vectors * context.xp.sqrt(context.xp.clip(values, min=0))
 
 
@@ -89,6 +96,9 @@ def from_covariance(context: Context, covariance: Standardized, allow_singular: 
             f"the covariance is singular, through constant or dependent {columns_where(xp, involved, context.names)}: "
             "drop one, or pass allow_singular=True to measure within the data's subspace"
         )
+    if _wants_cholesky(context, ~flat) and (context.route.engine.eager or not allow_singular):
+        factor = xp.linalg.inv(xp.linalg.cholesky(covariance.correlation)).mT / covariance.scale.mT
+        return xp.where(xp.any(flat, axis=-1, keepdims=True), math.nan, factor)
     # Far enough above the noise that rounding of rows within the subspace adds nothing.
     floor = max(covariance.noise**0.5 / 100, covariance.noise)
     scale = xp.where(covariance.scale == 0, covariance.noise**0.5, covariance.scale)

@@ -47,7 +47,7 @@ def cuts_at(engine: Any, ordered: Array, edges: Array, n: Array) -> Array:
 def sorted_present(engine: Any, rows: Array) -> tuple[Array, Array]:
     """Each row in order, with NaN last, and its number of other values."""
     xp = engine.xp
-    ordered = xp.sort(xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows, axis=-1, stable=False)
+    ordered = xp.sort(rows, axis=-1, stable=False)
     gaps = xp.isnan(ordered[:, -1:] if engine.eager and not bool(xp.any(xp.isnan(ordered[:, -1]))) else ordered)
     return ordered, rows.shape[-1] - xp.sum(xp.astype(gaps, engine.index), axis=-1, keepdims=True)
 

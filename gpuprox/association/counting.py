@@ -13,6 +13,7 @@ from gpuprox._engine.chunks import mapped
 from gpuprox._engine.graph import Program, X, Y, node
 from gpuprox._engine.job import Job, Rows, spans
 from gpuprox._engine.trace import Symbol, Symbolic
+from gpuprox._exact import difference, distant_origin
 from gpuprox._measures.ranks import Sorted, run_bounds, run_starts
 from gpuprox._measures.whitening import columns_where
 from gpuprox._types import Array, Namespace, dtype_name
@@ -55,9 +56,9 @@ def dense_codes(engine: Any, rows: Array) -> Array:
 def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     xp, engine, values = setting.xp, setting.engine, columns.values
     floats, limits = "float" in dtype_name(values), setting.limits._replace(advance=None)
-    values = xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
     missing: Array = xp.isnan(values) if floats else None
     if bins is not None and not (columns.categorical and all(columns.categorical)):
+        values = values if (origin := distant_origin(xp, values)) is None else difference(xp, values, origin)
         cuts = mapped(engine, lambda rows: frequency_cuts(engine, rows, bins), engine.transposed(values), limits)
         binned = mapped(engine, lambda rows: bin_numbers(engine, rows, cuts), values, limits)
         if columns.categorical and any(columns.categorical):
@@ -72,6 +73,8 @@ def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
         raise ValueError(
             f"{columns.argument} has fractional values in {named}, which are not labels: give bins, such as bins=10"
         )
+    elif floats and not engine.eager:
+        missing = values != xp.round(values)
     gaps = floats and (not engine.eager or bool(xp.any(missing)))
     if gaps:
         values = xp.where(missing, xp.zeros_like(values[:1, :]), values)
@@ -95,7 +98,13 @@ def joint_sums(setting: Setting, x: Codes, y: Codes) -> Array:
     return _by_sorting(setting, x, y)
 
 
-def _by_sorting(setting: Setting, x: Codes, y: Codes) -> Array:
+def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
+    """How many joint counts are not 0."""
+    return setting.xp.round(_by_sorting(setting, x, y, lambda counts: 1 / counts))
+
+
+def _by_sorting(setting: Setting, x: Codes, y: Codes, of_count: Any = None) -> Array:
+    """Sum over the points a function of their cell's count: by default its logarithm."""
     xp, engine, (p, n), q = setting.xp, setting.engine, x.values.shape, y.values.shape[0]
 
     def sums(start: int, stop: int) -> Array:
@@ -105,7 +114,7 @@ def _by_sorting(setting: Setting, x: Codes, y: Codes) -> Array:
         first, end = run_bounds(engine, run_starts(xp, cells))
         if setting.limits.advance:
             setting.limits.advance(stop - start)
-        return xp.sum(xp.log(xp.astype(xp.where(cells < 0, 1, end - first), setting.wide)), axis=-1)
+        return xp.sum(xp.where(cells < 0, 0.0, (of_count or xp.log)(xp.astype(end - first, setting.wide))), axis=-1)
 
     if x.levels * y.levels > xp.iinfo(engine.index).max:
         raise ValueError(f"{x.levels} by {y.levels} levels are too many for this library's integers: give bins")

@@ -11,6 +11,7 @@ from array_api_compat import array_namespace
 
 from gpuprox._engine.dask import as_blocks, lazy, per_task, pieces, summary_of, task, total
 from gpuprox._engine.job import Limits
+from gpuprox._inputs.arrays import as_array
 from gpuprox._measures.moments import Moments
 from gpuprox._types import Array, real_name
 from gpuprox.association.linear import column_moments, from_products, standardized_product, warn_of_constants
@@ -20,7 +21,7 @@ from gpuprox.association.variables import Columns, Statistic, Variables, compute
 def _block(
     statistic: Statistic, x: Columns, y: Columns | None, nan_policy: str, limits: Limits, a: Array, b: Array
 ) -> Array:
-    x = x._replace(values=a)
+    x, b = x._replace(values=as_array(a, "X")), as_array(b, "Y")
     return computed(statistic, x, x if y is None else y._replace(values=b), nan_policy, limits)
 
 
@@ -41,9 +42,10 @@ def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
     return da.block([[block(i, j) for j in ys] for i in xs])
 
 
-def _product(real: str, own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+def _product(own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+    x, y = as_array(x, "X"), as_array(y, "Y")
     with np.errstate(all="ignore"):
-        return standardized_product(array_namespace(x), real, x, x if own else y, of_x, of_y)
+        return standardized_product(array_namespace(x), x, x if own else y, of_x, of_y)
 
 
 def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, of_y: Moments) -> Array:
@@ -60,7 +62,9 @@ def by_row_blocks(variables: Variables, scaled: bool) -> Array:
     own, x = variables.y is variables.x, as_blocks(variables.x.values, "X", 1)
     y = x if own else as_blocks(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})
     xs, ys, real = *([block for _, _, block in pieces(array, 0)] for array in (x, y)), real_name((x, y))
-    of_x, of_y = (total([task(partial(summary_of, column_moments))(block) for block in blocks]) for blocks in (xs, ys))
+    of_x, of_y = (
+        total([task(partial(summary_of, column_moments, None))(block) for block in blocks]) for blocks in (xs, ys)
+    )
     moments = of_x, of_x if own else of_y
-    products = total([task(_product)(real, own, a, b, *moments) for a, b in zip(xs, ys)])
+    products = total([task(_product)(own, a, b, *moments) for a, b in zip(xs, ys)])
     return lazy(task(_finish)(real, own, scaled, products, *moments), (x.shape[1], y.shape[1]), real, x)

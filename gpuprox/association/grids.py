@@ -79,8 +79,8 @@ class Search:
         need = max(self.primitives.scratch_bytes(parameters.one_pass(n, bins)) for bins in (2, cells // 2))
         if need > memory:
             raise MemoryError(
-                f"grids of {cells:,} cells on {n:,} points need {need / 2**20:,.1f} MiB, and memory is "
-                f"{memory / 2**20:,.1f} MiB: lower alpha from {parameters.alpha:g}, lower c, or raise memory"
+                f"grids of {cells:,} cells on {n:,} points need {need:,} bytes, and memory is "
+                f"{memory:,}: lower alpha from {parameters.alpha:g}, lower c, or raise memory"
             )
         self.layout = layout_of(parameters, n)
 

@@ -9,11 +9,10 @@ from typing import Any, Literal, NamedTuple, Unpack
 
 from gpuprox._engine.request import NanPolicy, Resources
 from gpuprox._inputs.arrays import count_of, number_of
-from gpuprox._measures.ranks import run_starts
 from gpuprox._measures.whitening import columns_where
 from gpuprox._messages import one_of, warn
 from gpuprox._types import Array, Namespace, picked
-from gpuprox.association.counting import Codes, encode, joint_sums, x_log_x
+from gpuprox.association.counting import Codes, encode, joint_levels, joint_sums, x_log_x
 from gpuprox.association.variables import Columns, Setting, Statistic, Variables
 
 Normalization = Literal["min", "mean", "levels"]
@@ -32,11 +31,6 @@ def _presence(xp: Namespace, codes: Codes) -> Codes:
     return Codes(-xp.astype(codes.values < 0, xp.int8), 1)
 
 
-def _distinct(setting: Setting, codes: Codes) -> Array:
-    xp, ordered = setting.xp, setting.xp.sort(codes.values, axis=-1)
-    return xp.astype(xp.count_nonzero(run_starts(xp, ordered) & (ordered >= 0), axis=-1), setting.wide)
-
-
 def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> Entropies:
     xp, quiet = setting.xp, setting._replace(limits=setting.limits._replace(advance=None))
     a = encode(setting, x, bins)
@@ -45,13 +39,15 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
     if setting.omit and (not setting.engine.eager or any(bool(xp.any(flags)) for flags in gaps)):
         has_a, has_b = _presence(xp, a), _presence(xp, b)
         n = xp.astype(has_a.values + 1, setting.wide) @ xp.astype(has_b.values + 1, setting.wide).mT
-        own_a = joint_sums(quiet, a, has_b)
-        own_b = own_a.mT if b is a else joint_sums(quiet, has_a, b)
     else:
-        everywhere = Codes(xp.zeros((1, size), dtype=xp.int8, device=setting.engine.device), 1)
-        own_a = joint_sums(quiet, a, everywhere)
-        own_b = own_a.mT if b is a else joint_sums(quiet, everywhere, b)
-        n = xp.where(gaps[0][:, None] | gaps[1], math.nan, xp.full_like(own_a, size))
+        has_a = has_b = Codes(xp.zeros((1, size), dtype=xp.int8, device=setting.engine.device), 1)
+        n = xp.where(
+            gaps[0][:, None] | gaps[1],
+            math.nan,
+            xp.full((1, 1), size, dtype=setting.wide, device=setting.engine.device),
+        )
+    own_a = joint_sums(quiet, a, has_b)
+    own_b = own_a.mT if b is a else joint_sums(quiet, has_a, b)
 
     def entropy(sums: Array) -> Array:
         value = xp.log(n) - sums / n
@@ -64,7 +60,7 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
         entropy(own_a),
         entropy(own_b),
         entropy(joint),
-        lambda: xp.minimum(_distinct(setting, a)[:, None], _distinct(setting, b)),
+        lambda: xp.minimum(joint_levels(quiet, a, has_b), joint_levels(quiet, has_a, b)),
     )
 
 
@@ -74,7 +70,7 @@ def _shares(setting: Setting, counts: Array, axis: Any) -> Array:
     total = xp.sum(counts, axis=axis, keepdims=True)
     if setting.engine.eager and (bool(xp.any((counts < 0) | xp.isinf(counts))) or bool(xp.any(total == 0))):
         raise ValueError("counts must be finite, not negative and not all zero")
-    return counts / total
+    return xp.where(counts < 0, math.nan, counts / total)
 
 
 def _of_table(setting: Setting, table: Columns, _: Columns) -> Entropies:

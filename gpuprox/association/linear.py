@@ -19,7 +19,7 @@ from gpuprox._engine.plan import Plan, Types
 from gpuprox._engine.query import Query
 from gpuprox._engine.request import NanPolicy, Resources, read_request
 from gpuprox._engine.route import Route
-from gpuprox._inputs.arrays import Source
+from gpuprox._inputs.arrays import Source, library
 from gpuprox._measures import inner, whitening
 from gpuprox._measures.moments import Moments
 from gpuprox._measures.ranks import Sorted, average_ranks
@@ -27,20 +27,20 @@ from gpuprox._messages import one_of, warn
 from gpuprox._types import Array, Namespace, dtype_name
 from gpuprox.association.variables import Columns, Setting, Variables
 
-_MOST_FUSED_ROWS = 4096  # for more, BLAS makes better use of the cache
-_PRODUCT_ROWS = 2048  # at a time: few enough for float32 sums, and enough to pay for adding the products
+_MOST_FUSED_ROWS = 16_384  # for more, BLAS makes better use of the cache
+_PRODUCT_ROWS = 4096  # at a time, to pay for adding up the products
 
 
 def _centred(xp: Namespace, a: Array, over: Any) -> Array:
     a = a - over.max(a)
-    return a - over.sum(a) / over.width
+    return (a - over.sum(a) / over.width) * (1 / xp.sqrt(over.width - 1))  # so that the sum cannot overflow
 
 
 _PAIRWISE_COVARIANCE = Measure(
     "covariance",
     prepare=_centred,
     term=lambda xp, a, b: a * b,
-    similarity=lambda xp, total, *, width: total / (width - 1),
+    similarity=lambda xp, total: total,
     grows=False,
     invariances=frozenset({"shift"}),
 )
@@ -63,27 +63,34 @@ def column_moments(xp: Namespace, rows: Array) -> Moments:
     return Moments.of(xp, rows, full=False)
 
 
-def standardized_product(xp: Namespace, real: str, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+def _sizes(xp: Namespace, moments: Moments) -> Array:
+    deviation = moments.deviation()
+    return xp.where(deviation == 0, 1.0, deviation)
+
+
+def standardized_product(xp: Namespace, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     """What some rows add to the correlations of the whole. A constant column gives 0."""
 
     def scores(rows: Array, moments: Moments) -> Array:
-        length = moments.unit * xp.sqrt(moments.scatter)
-        return xp.astype(moments.centred(rows) / xp.where(length == 0, 1.0, length), getattr(xp, real), copy=False)
+        centred = moments.centred(rows)
+        centred *= 1 / _sizes(xp, moments) / xp.sqrt(moments.count - 1)
+        return centred
 
     left = scores(x, of_x)
-    return xp.astype(left.mT @ (left if y is x else scores(y, of_y)), of_x.mean.dtype, copy=False)
+    return left.mT @ (left if y is x else scores(y, of_y))
 
 
 def from_products(xp: Namespace, products: Array, of_x: Moments, of_y: Moments, scaled: bool) -> Array:
     """Correlations if `scaled`, and else covariances."""
-    spread_x, spread_y = of_x.deviation().mT, of_y.deviation()
+    if of_x is of_y and library(products) != "numpy":  # NumPy's product with a transpose is symmetric already
+        products = (products + products.mT) / 2
+    if not scaled:
+        return products * (_sizes(xp, of_x).mT * _sizes(xp, of_y))
     products = xp.clip(products, min=-1, max=1)
     if of_x is of_y:
         own = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
-        products = xp.where(own & ~xp.isnan(products), 1.0, (products + products.mT) / 2)
-    return (
-        xp.where((spread_x == 0) | (spread_y == 0), math.nan, products) if scaled else products * (spread_x * spread_y)
-    )
+        products = xp.where(own & ~xp.isnan(products), 1.0, products)
+    return xp.where((of_x.deviation().mT == 0) | (of_y.deviation() == 0), math.nan, products)
 
 
 def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
@@ -92,7 +99,7 @@ def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
 
     def product(start: int, stop: int) -> Array:
         left = x[..., start:stop, :]
-        return standardized_product(xp, setting.real, left, left if y is x else y[..., start:stop, :], of_x, of_y)
+        return standardized_product(xp, left, left if y is x else y[..., start:stop, :], of_x, of_y)
 
     ranges = row_spans(setting.engine, x if x.shape[-1] > y.shape[-1] else y, _PRODUCT_ROWS)
     return from_products(xp, reduce(operator.add, (product(*span) for span in ranges)), of_x, of_y, scaled)

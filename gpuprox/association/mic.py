@@ -101,8 +101,6 @@ def _with_gaps(parameters: Parameters, wanted: Sequence[str], setting: Setting, 
 
 def _statistics(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Columns, y: Columns) -> Array:
     xp, engine = setting.xp, setting.engine
-    if not x.count * y.count:
-        return xp.zeros((len(wanted), x.count, y.count), dtype=setting.wide, device=engine.device)
     a, gaps = engine.transposed(x.values), (has_nan(xp, x.values), has_nan(xp, y.values))
     b = a if y is x else engine.transposed(y.values)
     if engine.eager and not any(bool(xp.any(flags)) for flags in gaps):

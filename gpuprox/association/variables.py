@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuprox._engine import route
-from gpuprox._engine.job import Limits, progress_bar
+from gpuprox._engine.job import Limits, ensure_room, progress_bar
 from gpuprox._engine.request import NAN_POLICIES, Resources, read_limits, refuse_others
 from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows
 from gpuprox._messages import one_of
@@ -61,17 +63,30 @@ class Setting(NamedTuple):
 Statistic = Callable[[Setting, Columns, Columns], Array]
 
 
-def _text_as_codes(value: Any) -> np.ndarray | None:
+def _is_missing(item: Any) -> bool:
+    return item is None or not (isinstance(same := item == item, bool | np.bool_) and same)
+
+
+def _as_labels(value: Any) -> tuple[np.ndarray, list[bool]] | None:
+    """Text, dates or objects in a list or NumPy array, as numbers, and which columns are now codes."""
     if is_table(value) or hasattr(value, "to_frame") or (is_array(value) and not isinstance(value, np.ndarray)):
         return None
-    if np.asarray(value).dtype.kind not in "OSUTMm":
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSUTMm" or array.ndim not in (1, 2):
         return None
-    items, codes = value if isinstance(value, np.ndarray) else np.array(value, object), {}  # type: ignore[var-annotated]
-    known = (
-        np.nan if item is None or (item == item) is not True else codes.setdefault(item, len(codes))
-        for item in items.ravel().tolist()
-    )
-    return np.fromiter(known, float, items.size).reshape(items.shape)
+    array = array if array.dtype.kind in "Mm" else np.asarray(value, object)
+    columns, flags = np.full((array.size // max(1, len(array)), len(array)), np.nan), []
+    for column, items in zip(columns, array.T.reshape(columns.shape)):
+        present = ~np.isnat(items) if items.dtype != object else ~np.fromiter(map(_is_missing, items), bool, len(items))
+        items, codes = items[present], {}  # type: ignore[var-annotated]
+        numeric = items.dtype != object or all(isinstance(item, numbers.Real) for item in items)
+        if not numeric:
+            column[present] = [codes.setdefault(item, len(codes)) for item in items]
+        else:  # the order of dates and of whole numbers is all that counts, and no float need hold them
+            exact = items.dtype != object or all(isinstance(item, numbers.Integral) for item in items)
+            column[present] = np.unique(items, return_inverse=True)[1] if exact else items
+        flags.append(not numeric)
+    return columns.T.reshape(array.shape), flags
 
 
 def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
@@ -80,7 +95,7 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
         raise TypeError(
             f"{argument} is sparse: make it dense, or measure between the rows of {argument}.T with similarity"
         )
-    codes = _text_as_codes(value) if reads == "labels" else None
+    codes, coded = (reads == "labels" and _as_labels(value)) or (None, None)
     series = hasattr(value, "to_frame") and not is_table(value)
     array, single, schema = read_rows(
         value.to_frame() if series else value if codes is None else codes, argument, reads
@@ -89,8 +104,12 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
     array = array if reads == "numbers" else detached(array)
     names = schema.names if schema else range(array.shape[-1])
     flags = [column.codes is not None for column in schema.columns] if schema else None
-    flags = flags if codes is None else [True] * len(names)
+    flags = coded or flags
     return Columns(array, names, argument, single or series, value if schema and not series else None, flags)
+
+
+def countable(xp: Namespace, values: Array) -> Array:
+    return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
 
 
 def has_nan(xp: Namespace, values: Array) -> Array:
@@ -116,11 +135,19 @@ class Variables:
         self.y = self.x if Y is None else read_columns(Y, "Y", reads)
         self.nan_policy, self.limits = nan_policy, read_limits(resources, Limits())
         x, y = self.x.values, self.y.values
+        if any(map(math.isnan, (*x.shape, *y.shape))):
+            raise ValueError("Dask arrays must have a known shape: call compute_chunk_sizes first")
+        if not x.shape[-1] * y.shape[-1]:
+            raise ValueError(f"X and Y must have columns, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
         if x.shape[-2] != y.shape[-2]:
             raise ValueError(f"X and Y must have the same number of rows, got {x.shape[-2]} and {y.shape[-2]}")
         self.is_dask, self.n = is_dask(x) or is_dask(y), x.shape[-2]
         if max(x.ndim, y.ndim) > 2 and (not batches or self.is_dask):
             raise ValueError(f"X and Y must be vectors or matrices, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        if any(1 != a != b != 1 for a, b in zip(x.shape[-3::-1], y.shape[-3::-1])):
+            raise ValueError(
+                f"the batch axes of X and Y must broadcast, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
+            )
 
     def need_rows(self, least: int, what: str) -> None:
         if self.n < least:
@@ -139,7 +166,7 @@ class Variables:
         x, y = self.x, self.y
         result = picked(result, x.vector, y.vector)
         table = x.table if x.table is not None else y.table
-        if table is None or self.is_dask:
+        if table is None or self.is_dask or max(x.values.ndim, y.values.ndim) > 2:
             return result
         from gpuprox._inputs.labels import labelled
 
@@ -151,7 +178,7 @@ def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Sett
     way = route.choose({"X": x.values, "Y": y.values})
     real, entered = real_name((x.values, y.values), way.widest), []
     for columns in [x] if y is x else [x, y]:
-        entered.append(columns._replace(values=way.enter(columns.values)))
+        entered.append(columns._replace(values=countable(way.engine.xp, way.enter(columns.values))))
         if nan_policy == "raise" and way.engine.eager and "float" in dtype_name(columns.values):
             gaps = way.engine.xp.nonzero(has_nan(way.engine.xp, entered[-1].values))[-1]
             if gaps.shape[0]:
@@ -164,6 +191,7 @@ def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Sett
 
 def computed(statistic: Statistic, x: Columns, y: Columns, nan_policy: str, limits: Limits) -> Array:
     setting, x, y = enter(x, y, nan_policy, limits)
+    ensure_room(setting.engine, 16 * x.count * y.count, (x.count, y.count), "use top_pairs, or fewer columns at a time")
     with setting.engine.scope(), progress_bar(limits, x.count * y.count) as limits, np.errstate(all="ignore"):
         result = statistic(setting._replace(limits=limits), x, y)
         return setting.route.leave(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from gpuprox._inputs.arrays import Source, as_csr, is_dask, is_sparse, read_rows
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array, real_name
-from gpuprox.association.variables import Setting
+from gpuprox.association.variables import Setting, countable
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -32,9 +33,8 @@ def entered(array: Array, fitted: Array | None = None) -> tuple[Setting, Array]:
     if is_dask(array):
         raise TypeError("gpuprox.features does not take Dask arrays: compute them, or use map_blocks with transform")
     way = route.choose({"X": array} if fitted is None else {"the fitted data": fitted, "X": array})
-    return Setting(way, real_name((array,), way.widest), True, Limits()), as_csr(array) if is_sparse(
-        array
-    ) else way.enter(array)
+    rows = as_csr(array) if is_sparse(array) else countable(way.engine.xp, way.enter(array))
+    return Setting(way, real_name((array,), way.widest), True, Limits()), rows
 
 
 class Transformer:
@@ -95,7 +95,11 @@ class Transformer:
 
     def _apply(self, function: Any, X: Array, inverse: bool = False) -> Array:
         self._require_fit()
-        same_columns = not (inverse and hasattr(self, "n_components_"))
+        # What `transform` gave may have other columns, or these with their names made text.
+        renamed = hasattr(self, "n_components_") or (
+            self._schema and self._schema.names != list(self.feature_names_in_)
+        )
+        same_columns = not (inverse and renamed)
         array, width = self._read(X, self._schema if same_columns else None).array, len(self.get_feature_names_out())
         if array.shape[1] != (width := width if inverse else self.n_features_in_):
             raise ValueError(
@@ -107,7 +111,10 @@ class Transformer:
 
     def transform(self, X: Array) -> Array:
         result = self._apply(self._transform, X)
-        library = getattr(self, "_sklearn_output_config", {}).get("transform", "default")
+        library = getattr(self, "_sklearn_output_config", {}).get("transform")
+        library = library or (
+            sys.modules["sklearn"].get_config()["transform_output"] if "sklearn" in sys.modules else "default"
+        )
         if library == "default":
             return result
         frame, names = importlib.import_module(library).DataFrame, list(self.get_feature_names_out())
@@ -123,6 +130,8 @@ class Transformer:
         if hasattr(self, "n_components_"):
             return np.array([f"{type(self).__name__.lower()}{k}" for k in range(self.n_components_)], object)
         known = getattr(self, "feature_names_in_", [f"x{k}" for k in range(self.n_features_in_)])
+        if input_features is not None and len(input_features) != len(known):
+            raise ValueError(f"input_features should have length equal to {len(known)}, got {len(input_features)}")
         return np.array(known if input_features is None else input_features, object)
 
     def set_output(self, *, transform: str | None = None) -> Self:

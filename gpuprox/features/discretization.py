@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from gpuprox._engine.chunks import mapped, summarized
-from gpuprox._exact import difference
+from gpuprox._exact import difference, distant_origin
 from gpuprox._inputs.arrays import count_of
 from gpuprox._measures.moments import Extremes
 from gpuprox._measures.ranks import run_starts
@@ -118,6 +118,10 @@ class Discretizer(Transformer):
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         one_of("method", self.method, ("frequency", "width", "kmeans", "entropy"))
         xp, engine, bins, fitted = setting.xp, setting.engine, count_of(self.bins, "bins", 2), {}
+        if not engine.eager:
+            raise TypeError("Discretizer cannot be fitted under jit, since its number of cuts depends on the values")
+        origin = distant_origin(xp, rows)
+        rows = rows if origin is None else difference(xp, rows, origin)
         if self.method in ("width", "kmeans"):
             extremes = summarized(setting.route, Extremes.of, rows)
             low, high = (xp.astype(end, setting.wide).mT for end in (extremes.low, extremes.high))
@@ -126,7 +130,8 @@ class Discretizer(Transformer):
             table = mapped(engine, lambda part: frequency_cuts(engine, part, bins), engine.transposed(rows))
         elif self.method == "width":
             table = low + (high / bins - low / bins) * xp.astype(engine.arange(1, bins), setting.wide)
-            table = xp.where(table < high, table, math.inf)
+            distinct = run_starts(xp, table) & (table < high)
+            table = xp.sort(xp.where(distinct, table, math.inf), axis=-1)
         else:
             target = read_classes(setting, y, rows.shape[0]) if self.method == "entropy" else None
             columns = engine.transposed(rows)
@@ -137,12 +142,13 @@ class Discretizer(Transformer):
             padding = xp.full(most, math.inf, dtype=setting.wide, device=engine.device)
             table = xp.stack([xp.concat([own, padding])[:most] for own, _ in found])
             fitted = {"entropies_": [own for _, own in found]} if target else {}
-        cuts = [table[k, :][table[k, :] < math.inf] for k in range(table.shape[0])]
-        return fitted | {"_table": table, "cuts_": cuts}
+        shown = table if origin is None else table + xp.astype(origin, table.dtype).mT
+        cuts = [shown[k, :][shown[k, :] < math.inf] for k in range(table.shape[0])]
+        return fitted | {"_table": table, "_origins": [] if origin is None else [origin], "cuts_": cuts}
 
     def _column(self, setting: Setting, values: Array, target: tuple[Array, int] | None) -> tuple[Array, Array]:
         xp, present = setting.xp, ~setting.xp.isnan(values)
-        values, entropies = (xp.astype(values, xp.uint8) if values.dtype == xp.bool else values)[present], None
+        values, entropies = values[present], None
         if not values.shape[0]:
             return (xp.astype(values, setting.wide),) * 2
         ordered = xp.sort(values, stable=False)
@@ -157,6 +163,8 @@ class Discretizer(Transformer):
         xp, table = setting.xp, setting.route.enter(vars(self)["_table"])
 
         def numbers(part: Array) -> Array:
+            for origin in vars(self)["_origins"]:
+                part = difference(xp, part, setting.route.enter(origin))
             found = xp.astype(bin_numbers(setting.engine, part, table), getattr(xp, setting.real))
             has_gaps = "float" in dtype_name(part) and (not setting.engine.eager or bool(xp.any(xp.isnan(part))))
             return xp.where(xp.isnan(part), math.nan, found) if has_gaps else found

@@ -3,52 +3,27 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any
 
-import numpy as np
-
-from gpuprox._engine.chunks import mapped, summarized
+from gpuprox._engine.chunks import mapped
+from gpuprox._engine.graph import Program, node
+from gpuprox._engine.job import Job, Rows
+from gpuprox._engine.trace import Symbol
 from gpuprox._inputs.arrays import count_of, is_sparse
-from gpuprox._measures.moments import Moments
-from gpuprox._measures.whitening import columns_where
 from gpuprox._types import Array
 from gpuprox.association.variables import Setting
+from gpuprox.features import spectra
 from gpuprox.features.base import Transformer
 from gpuprox.features.scaling import centre_of, centring
 
-_LARGEST_EXACT = 800  # the shorter side, up to which a whole decomposition is as quick as iterating
-_EXTRA_VECTORS, _BLOCKS_PER_RESTART, _MOST_RESTARTS = 10, 10, 50
+_MOST_FUSED_COMPONENTS = 32
 
 
-def _descending(xp: Any, symmetric: Array) -> tuple[Array, Array]:
-    values, vectors = xp.linalg.eigh(symmetric)
-    return xp.clip(xp.flip(values, axis=0), min=0), xp.flip(vectors, axis=1)
-
-
-def _leading(setting: Setting, apply: Callable[[Array], Array], width: int, k: int, seed: int) -> tuple[Array, Array]:
-    """The k leading eigenpairs of a positive operator, by block Lanczos until their residuals are rounding."""
-    xp, size = setting.xp, min(width, k + _EXTRA_VECTORS)
-    start = np.random.default_rng(seed).normal(size=(width, size)).astype(setting.real)
-    block = xp.linalg.qr(xp.asarray(start, dtype=setting.wide, device=setting.engine.device))[0]
-    for _ in range(_MOST_RESTARTS):
-        basis, images = block, apply(block)
-        while True:
-            values, vectors = _descending(xp, basis.mT @ images)
-            block = basis @ vectors[:, :size]
-            fresh = images @ vectors[:, :size] - block * values[:size]
-            tolerance = 1e-5 if setting.real == "float32" else 1e-10
-            errors = xp.linalg.vector_norm(fresh[:, :k], axis=0) - tolerance * (values[:k] + values[0] / 10)
-            if basis.shape[1] == width or bool(xp.all(errors <= 0)):
-                return values[:k], block[:, :k]
-            if basis.shape[1] >= _BLOCKS_PER_RESTART * size:
-                break
-            fresh = fresh[:, : min(size, width - basis.shape[1])]
-            for _ in range(2):
-                fresh = xp.linalg.qr(fresh - basis @ (basis.mT @ fresh))[0]
-            basis, images = xp.concat([basis, fresh], axis=1), xp.concat([images, apply(fresh)], axis=1)
-    return values[:k], block[:, :k]
+@cache
+def _projection(real: str) -> Program:
+    centred = Symbol(node("x")) - Symbol(node("column", value=0))
+    return Program((node("sum", (centred * Symbol(node("y"))).node),), real, real)
 
 
 def _signed(xp: Any, components: Array) -> Array:
@@ -78,98 +53,48 @@ class _Reduction(Transformer):
             raise ValueError(f"n_components must be at most {most}, the smaller of the rows and columns, got {wanted}")
         return int(wanted), None
 
-    def _of_sparse(self, setting: Setting, rows: Any, k: int | None, share: float | None) -> tuple[Array, ...]:
-        xp, (n, width), rows = setting.xp, rows.shape, rows.astype(setting.wide)
-        if not bool(xp.all(xp.isfinite(rows.data))):
-            raise ValueError("X must be finite, with no NaN")
-        means = rows.T @ xp.ones(n) / n
-        counts, deviations = xp.bincount(rows.indices, minlength=width), rows.data - means[rows.indices]
-        total, size = (deviations @ deviations + (n - counts) @ means**2) / n, k or 8
-        while True:
-            size = min(size, n, width)
-            squares, vectors = _leading(setting, lambda block: rows.T @ (rows @ block), width, size, self.seed)
-            variances = xp.var(rows @ vectors, axis=0)
-            if k or size == min(n, width) or float(xp.sum(variances) / total) >= (share or 0):
-                return squares, vectors, variances, total
-            size *= 2
-
-    def _of_dense(self, setting: Setting, rows: Array, moments: Moments, k: int | None) -> tuple[Array, ...]:
-        """The squared singular values, their right vectors, the variance along each, and the total variance."""
-        xp, (n, width), ddof = setting.xp, rows.shape, int(self._centres)
-        total = xp.sum(moments.deviation(ddof) ** 2)
-        if moments.full:
-            scatter = moments.covariance(0) * n
-            squares, vectors = _descending(
-                xp, scatter if self._centres else scatter + n * (moments.centre.mT * moments.centre)
-            )
-            return (
-                squares,
-                vectors,
-                squares / (n - 1) if self._centres else xp.sum(vectors * (scatter @ vectors), axis=0) / n,
-                total,
-            )
-        if self._iterates(setting, rows, k):
-            matrix, real = rows, getattr(xp, setting.real)
-            if self._centres:
-                matrix = mapped(setting.engine, lambda part: xp.astype(moments.centred(part), real), rows)
-            matrix = xp.astype(matrix, real if self._centres else setting.wide, copy=False)
-
-            def apply(block: Array) -> Array:
-                return xp.astype(((matrix @ xp.astype(block, matrix.dtype)).mT @ matrix).mT, setting.wide)
-
-            squares, vectors = _leading(setting, apply, width, k or 0, self.seed)
-        else:
-            matrix = moments.centred(rows) if self._centres else xp.astype(rows, setting.wide)
-            vectors, singular, _ = xp.linalg.svd(matrix.mT, full_matrices=False)
-            squares = singular**2
-        return squares, vectors, squares / (n - 1) if self._centres else xp.var(matrix @ vectors, axis=0), total
-
-    def _iterates(self, setting: Setting, rows: Array, k: int | None) -> bool:
-        (n, width), blocks = rows.shape, 4 * _BLOCKS_PER_RESTART * ((k or 0) + _EXTRA_VECTORS)
-        if not (k and setting.engine.eager and min(n, width) > _LARGEST_EXACT and 10 * k < min(n, width)):
-            return False
-        return n < 10 * width or blocks < width / 2  # else one product of the tall matrix is cheaper
-
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         xp, (n, width), fitted = setting.xp, rows.shape, {}
         if n < 2:
             raise ValueError(f"{type(self).__name__} needs at least 2 rows, got 1 sample")
         k, share = self._wanted(min(n, width))
         if is_sparse(rows):
-            squares, vectors, variances, total = self._of_sparse(setting, rows, k, share)
+            found = spectra.of_sparse(setting, rows, k, share, self.seed)
         else:
-            moments = summarized(
-                setting.route, partial(Moments.of, full=n >= width and not self._iterates(setting, rows, k)), rows
-            )
-            if setting.engine.eager and not bool(xp.all((moments.count == n) & xp.isfinite(moments.mean))):
-                named = columns_where(xp, ~xp.isfinite(rows), setting.names)
-                raise ValueError(f"X has NaN or inf in {named}: drop or fill those values first")
-            squares, vectors, variances, total = self._of_dense(setting, rows, moments, k)
-            if self._centres:
-                fitted = centre_of(setting, moments.origin, moments.unit * moments.mean) | {
-                    "mean_": moments.centre[0, :]
-                }
-        shares = variances / xp.where(total > 0, total, 1.0)
-        k = k or min(1 + int(xp.count_nonzero(xp.cumulative_sum(shares) < (share or 0) - 1e-12)), shares.shape[0])
+            found, moments = spectra.Dense(setting, rows, self._centres, k, share, self.seed).solve()
+        k = found.wanted(xp, k, share)
+        singular, vectors, variances = found.singular[:k] * found.unit, found.vectors[:, :k], found.variances[:k]
+        if self._centres:
+            # A direction has no real spread if the rounding of its columns, or of the solver, could give as much.
+            spread, eps = singular / (n - 1) ** 0.5, float(xp.finfo(getattr(xp, setting.real)).eps)
+            noise = 8 * eps * xp.sum(xp.abs(vectors) * moments.deviation().mT, axis=0) + 1e-14 * spread[0]
+            fitted = centre_of(setting, moments.origin, moments.unit * moments.mean)
+            fitted |= {"mean_": moments.centre[0, :], "_spread": xp.where(spread > noise, spread, 0.0)[:, None]}
         shown = {
-            "components_": _signed(xp, vectors[:, :k].mT),
-            "singular_values_": xp.sqrt(squares[:k]),
-            "explained_variance_": variances[:k],
-            "explained_variance_ratio_": shares[:k],
+            "components_": _signed(xp, vectors.mT),
+            "singular_values_": singular,
+            "explained_variance_": variances * found.unit**2,
+            "explained_variance_ratio_": variances / xp.where(found.total > 0, found.total, 1.0),
         }
         return (
-            fitted | {name: xp.astype(a, getattr(xp, setting.real)) for name, a in shown.items()} | {"n_components_": k}
+            fitted | {"n_components_": k} | {name: xp.astype(a, getattr(xp, setting.real)) for name, a in shown.items()}
         )
 
     def _axes(self, setting: Setting, inverse: bool) -> Array:
         return setting.xp.astype(setting.route.enter(self.components_), getattr(setting.xp, setting.real))
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, axes = setting.xp, self._axes(setting, False).mT
-        if is_sparse(rows):
-            return rows.astype(axes.dtype) @ axes
-        centred = centring(setting, self, rows) if self._centres else lambda part: part
-        return mapped(setting.engine, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes
+        xp, engine, axes = setting.xp, setting.engine, self._axes(setting, False)
+        if not self._centres:
+            return (rows.astype(axes.dtype) if is_sparse(rows) else xp.astype(rows, axes.dtype, copy=False)) @ axes.mT
+        origin, offset = (setting.route.enter(vars(self)[name]) for name in ("_origin", "_offset"))
+        if engine.fused and rows.dtype == origin.dtype == axes.dtype and len(axes) <= _MOST_FUSED_COMPONENTS:
+            x, y = (Rows(engine.dense(array, setting.real)) for array in (rows, axes))  # centred as they are read
+            scores = engine.matrix(Job(_projection(setting.real), x, y, origin))
+            scores -= xp.astype(offset @ axes.mT, axes.dtype)
+            return scores
+        centred = centring(setting, self, rows)
+        return mapped(engine, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT
 
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, scores: Array) -> Array:
@@ -204,9 +129,10 @@ class PCA(_Reduction):
         xp, axes = setting.xp, super()._axes(setting, inverse)
         if not self.whiten:
             return axes
-        spread = xp.sqrt(setting.route.enter(vars(self)["explained_variance_"]))[:, None]
-        real = spread > spread[0, 0] * max(1e-7, 4 * float(xp.finfo(spread.dtype).eps))  # the rest is rounding
-        return xp.astype(axes * (spread if inverse else xp.where(real, 1 / spread, 0.0)), axes.dtype)
+        spread = setting.route.enter(vars(self)["_spread"])
+        return xp.astype(
+            axes * (spread if inverse else xp.sign(spread) / xp.where(spread > 0, spread, 1.0)), axes.dtype
+        )
 
 
 class TruncatedSVD(_Reduction):

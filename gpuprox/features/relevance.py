@@ -28,6 +28,8 @@ class Labelled:
             raise ValueError(f"X must be a matrix of at least 4 rows, got shape {tuple(columns.values.shape)}")
         self.setting, values = entered(columns.values)
         self.xp, self.engine, (self.n, self.width) = self.setting.xp, self.setting.engine, values.shape
+        if not self.engine.eager:
+            raise TypeError("columns cannot be selected or weighed under jit, since the search depends on the values")
         self.columns = columns._replace(values=values, categorical=columns.categorical or [False] * self.width)
         self.target, self.classes = read_target(self.setting, y, self.n)
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gpuprox._engine.chunks import mapped, summarized
-from gpuprox._exact import difference
+from gpuprox._exact import around_nan, difference
 from gpuprox._inputs.arrays import count_of
 from gpuprox._measures.moments import Extremes, Moments
 from gpuprox._measures.whitening import columns_where
@@ -57,7 +57,16 @@ class _Scaler(Transformer):
             centring(setting, self, rows, vars(self)["_narrow"]),
         )
         divisor = xp.astype(setting.route.enter(self._divisor), centred(rows[:0, :]).dtype)
-        return mapped(setting.engine, lambda part: xp.astype(centred(part) / divisor, real, copy=False), rows)
+
+        def scaled(part: Array) -> Array:
+            result = (
+                around_nan(xp, lambda a: a / divisor, centred(part))
+                if setting.engine.gradients
+                else centred(part) / divisor
+            )
+            return xp.astype(result, real, copy=False)
+
+        return mapped(setting.engine, scaled, rows)
 
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, rows: Array) -> Array:

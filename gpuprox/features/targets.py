@@ -39,5 +39,7 @@ def read_target(setting: Setting, y: Any, n: int) -> tuple[Array, int | None]:
 def read_classes(setting: Setting, y: Any, n: int) -> tuple[Array, int]:
     codes, classes = read_target(setting, y, n)
     if classes is None:
-        raise ValueError("y must hold classes, but its values are continuous: cut it with Discretizer first")
+        raise ValueError(
+            "y must hold classes, but its values look continuous: cut them into bins, or pass them as text"
+        )
     return codes, classes

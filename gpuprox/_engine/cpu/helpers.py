@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 from gpuprox._engine.cpu.ir import Code, Pointer, Value, Variable
-from gpuprox._engine.cpu.target import Compiled, Target
+from gpuprox._engine.cpu.target import Compiled, Target, once
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
@@ -21,7 +19,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-@cache
+@once
 def transposer(bits: int, target: Target) -> Compiled:
     """out[c, r] = source[index[r], c], for `filled` values of r. The last row stands in for those past `rows`."""
     kind, lanes = f"i{bits}", 8 * target.vector_bytes // bits
@@ -78,7 +76,7 @@ def _heap(code: Code, row: Value) -> tuple[Pointer, Pointer, Value]:
     return distances + starts[row], indices + starts[row], starts[row + 1] - starts[row]
 
 
-@cache
+@once
 def heap_filler(real: str, target: Target) -> Compiled:
     """Offer a range of a list of (row, index, distance) to the rows' heaps."""
     code = Code([real, "i64", "i64", "i64", "i64", real], 2)
@@ -88,7 +86,7 @@ def heap_filler(real: str, target: Target) -> Compiled:
     return Compiled(code, target)
 
 
-@cache
+@once
 def heap_sorter(real: str, target: Target) -> Compiled:
     code = Code([real, "i64", "i64"], 2)
     for row in code.range(*code.integers):

@@ -228,6 +228,10 @@ class Code:
         self._stack.append(f"{name} = alloca [{size} x {kind}], align 64")
         return Pointer(Value(self, "ptr", 0, name), kind)
 
+    def opaque(self, value: Value) -> Value:
+        """The same value, hidden from the optimiser."""
+        return self.emit(value.kind, value.lanes, f"load volatile {value.type}, {Variable(value).place}")
+
     def pointer(self, address: Value, kind: str) -> Pointer:
         return Pointer(self.emit("ptr", 0, f"inttoptr {address} to ptr"), kind)
 

@@ -11,6 +11,7 @@ import numba
 from numba.extending import intrinsic, overload, register_jitable
 
 from gpuprox._engine import loops
+from gpuprox._engine.cpu.target import once
 
 
 @intrinsic
@@ -27,7 +28,7 @@ for _name in ("lane", "first_job", "job_step", "sync", *loops.HELPERS):
     register_jitable(forceinline=True)(getattr(loops, _name))
 
 
-@cache
+@once
 def _function(body: Callable[..., None], kinds: tuple[str, ...]) -> Any:
     types = (numba.types.CPointer(getattr(numba, kind[:-1])) if kind[-1] == "*" else numba.int64 for kind in kinds)
     signature = numba.void(*types)

@@ -72,6 +72,8 @@ class Total:
         self.by_bits = self.op == "max" and is_magnitude(term)
         self.fused = self.op == "sum" and term.op in ("multiply", "square")
         self.operands = (term.args * 2)[:2] if self.fused else reduction.args
+        # Adding as a·1 + total changes no bit, and leaves the adders free for the term's own subtraction.
+        self.one = layout.one if self.op == "sum" and term.op == "abs" else None
         kind = self.real if self.op in ("sum", "max") else layout.word
         start = layout.code.constant(kind, -math.inf if self.op == "max" and not self.by_bits else 0, layout.vector)
         self.running, self.carried = Variable(start), Variable(start)
@@ -89,6 +91,8 @@ class Total:
             new = total + (a & b).call("ctpop")
         elif self.fused:  # and nowhere else: a fused a·w − b·w is not 0 when a = b
             new = a.to(self.real).call("fmuladd", b.to(self.real), total)
+        elif self.one is not None:
+            new = a.to(self.real).call("fmuladd", self.one, total)
         else:
             new = self._joined(total, a.to(self.real))
         self.running.set(new if mask is None else mask.select(new, total))
@@ -121,6 +125,7 @@ class Across:
     def __init__(self, code: Code, program: Program, vector: int, width: Value, columns: Pointer, scalars: Pointer):
         self.code, self.vector, self.width, self.columns, self.scalars = code, vector, width, columns, scalars
         self.real, self.word = KINDS[program.real], KINDS[program.word]
+        self.one = code.opaque(code.constant(self.real, 1, vector))
 
     @property
     def lanes(self) -> int:

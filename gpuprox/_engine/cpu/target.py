@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import binding
 
 from gpuprox._engine.cpu.ir import Code
 
+Made = TypeVar("Made")
 _compiling = threading.Lock()
 # A child must not inherit LLVM in the middle of a compilation.
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
@@ -42,6 +44,17 @@ def host() -> Target:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+
+
+def once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
+    """Cache code that is called by address. If two threads compile it at once, both must get the copy that is kept."""
+    kept: dict[tuple[Any, ...], Made] = {}
+
+    @wraps(compile_it)
+    def cached(*key: Any) -> Made:
+        return kept[key] if key in kept else kept.setdefault(key, compile_it(*key))
+
+    return cached
 
 
 class Compiled:

@@ -1,0 +1,47 @@
+"""Totals by matrix product, for gradients. Differences would hold, or compute again, a value per pair and attribute."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from gpuprox._engine.evaluate import Evaluation
+from gpuprox._engine.graph import Node, Program, narrow_inputs, sides, stages
+from gpuprox._types import Array
+
+# float64 has 29 bits more than float32. A squared distance below this share of the squared norms has used them up.
+_LEAST_SHARE = 1e-7
+
+
+@cache
+def factors(program: Program) -> dict[Node, tuple[Node, Node]]:
+    """For a float32 program whose totals are all Σ f(a)·g(b) or Σ (f(a) − g(b))², the two sides of each."""
+    found = {}
+    for total in (n for stage in stages(program.outputs) for n in stage):
+        term = total.args[0]
+        pair = term.args[0] if term.op == "square" else term
+        shaped = total.op == "sum" and (term.op, pair.op) in (("square", "subtract"), ("multiply", "multiply"))
+        if not shaped or [sides(arg) for arg in pair.args] != [{"x"}, {"y"}] or narrow_inputs(pair.args):
+            return {}
+        found[total] = pair.args[0], pair.args[1]
+    return found if program.real == "float32" else {}
+
+
+def multiplied_totals(engine: Any, program: Program, value: Evaluation, room: float) -> bool:
+    """Make the totals known to a crossed evaluation, unless more than `room` pairs would need their differences."""
+    xp, known = engine.xp, {}
+    for total, (left, right) in factors(program).items():
+        x, y = xp.astype(value(left)[..., 0, :], xp.float64), xp.astype(value(right)[..., 0, :, :], xp.float64)
+        if total.args[0].op == "multiply":
+            known[total] = xp.astype(x @ y.mT, value.real)[..., None]
+            continue
+        # With the norms as two more columns, one product gives the squared distances.
+        x_norm, y_norm = (xp.sum(rows**2, axis=-1, keepdims=True) for rows in (x, y))
+        wide_x = xp.concat([-2 * x, x_norm, xp.ones_like(x_norm)], axis=-1)
+        squares: Array = wide_x @ xp.concat([y, xp.ones_like(y_norm), y_norm], axis=-1).mT
+        doubt = ~(squares > 4 * _LEAST_SHARE * x_norm)[..., None]
+        if int(xp.count_nonzero(doubt)) > room:
+            return False
+        known[total] = value.redone(doubt, total, xp.astype(squares, value.real)[..., None])
+    value.known.update(known)
+    return True
