@@ -141,6 +141,7 @@ def other_rows(rng):
         "knn, k = 500",
         lambda: gp.knn(points[:900], points, k=500).distances,
         {"faiss": lambda: faiss.knn(points[:900], points, 500)[0] ** 0.5},
+        agree=lambda a, b: agree(a, b, 0.01),
     )
 
 

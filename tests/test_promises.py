@@ -54,7 +54,7 @@ def test_no_overflow_or_underflow(eager):
 
 
 def test_underflow_is_repaired_among_many_duplicates(engine):
-    x = np.zeros((130, 2), single)
+    x = np.zeros((260, 2), single)
     assert not engine.cdist(x).any()
     x[77] = 3e-25, 4e-25
     relative(engine.cdist(x)[77, :77], 5e-25)

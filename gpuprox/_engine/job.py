@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,11 @@ class Limits(NamedTuple):
     progress: bool = False
     advance: Callable[[int], Any] | None = None  # told of each number of pairs done
 
+    @property
+    def quiet(self) -> Limits:
+        """For work on the side, which is not progress."""
+        return self._replace(advance=None) if self.advance else self
+
 
 class Screen(NamedTuple):
     """Says that a search may prune by the Euclidean distance of the rows."""
@@ -140,11 +145,12 @@ def ensure_room(engine: Any, size: int, shape: tuple[int, ...], advice: str) -> 
         raise MemoryError(f"a result of shape {shape} {sizes}: {advice}")
 
 
+def progress_bar(limits: Limits, total: int) -> AbstractContextManager[Limits]:
+    return _shown(limits, total) if limits.progress else nullcontext(limits)
+
+
 @contextmanager
-def progress_bar(limits: Limits, total: int) -> Iterator[Limits]:
-    if not limits.progress:
-        yield limits
-        return
+def _shown(limits: Limits, total: int) -> Iterator[Limits]:
     from tqdm.auto import tqdm
 
     with tqdm(total=total, unit="pair", unit_scale=True) as bar:

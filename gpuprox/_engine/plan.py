@@ -180,7 +180,7 @@ class Plan:
 
     def is_streamed(self, array: Array) -> bool:
         """Whether rows are prepared a piece at a time, rather than held."""
-        return (self.route.streams or is_mapped(array)) and 8 * array.size > self.request.limits.memory // 4
+        return 8 * math.prod(array.shape) > self.request.limits.memory // 4 and (self.route.streams or is_mapped(array))
 
     def job(self, program: Program, x: Rows, y: Rows, limits: Limits) -> Job:
         return Job(program, x, y, self.columns, self.scalars, limits, x is y and self.formula.symmetric)

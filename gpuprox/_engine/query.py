@@ -15,7 +15,7 @@ from gpuprox._engine.notices import Notices
 from gpuprox._engine.plan import Plan
 from gpuprox._types import Array
 
-_FEWEST_ROWS_TO_SURVEY = 128  # against fewer, a pass over the rows is not small beside the job
+_FEWEST_ROWS_TO_SURVEY = 256  # against fewer, a pass over the rows is not small beside the job
 _SMALLER_JOBS = "use knn or radius_neighbors, go through blocks, or pass a memory-mapped array as out"
 
 
@@ -35,9 +35,7 @@ class Query:
     def prepared(self, array: Array, argument: str, start: int = 0, stop: int | None = None) -> Rows:
         array = array if stop is None else array[..., start:stop, :]
         array = self.engine.upload(array) if self.plan.route.streams else array
-        return self.plan.rows(
-            array, argument, start + self.firsts.get(argument, 0), self.limits._replace(advance=None), self.notices
-        )
+        return self.plan.rows(array, argument, start + self.firsts.get(argument, 0), self.limits.quiet, self.notices)
 
     def held(self) -> Rows:
         if self.plan.held is None:
@@ -56,7 +54,7 @@ class Query:
         ranges = self._piece_spans(array)
         parts = (array[..., start:stop, :] for start, stop in ranges)
         for (start, _), part in zip(ranges, self.engine.uploads(parts) if self.plan.route.streams else parts):
-            yield start, self.plan.rows(part, argument, start, self.limits._replace(advance=None), self.notices)
+            yield start, self.plan.rows(part, argument, start, self.limits.quiet, self.notices)
 
     def x_pieces(self) -> Iterator[tuple[int, Rows]]:
         return self.pieces(self.x, self.y_name if self.own else "X")
@@ -79,7 +77,7 @@ class Query:
     def _cannot_underflow(self, job: Job) -> bool:
         if not self.plan.is_surveyable:
             return False
-        survey = job._replace(program=self.plan.formula.least_term, limits=self.limits._replace(advance=None))
+        survey = job._replace(program=self.plan.formula.least_term, limits=self.limits.quiet)
         sides = [job.x] if job.x is job.y else [job.x, job.y]
         notes = (self.engine.rows(survey._replace(x=rows, y=rows)).notes for rows in sides)
         return all(bool(self.engine.xp.all(note <= -float(np.finfo(job.program.real).tiny))) for note in notes)

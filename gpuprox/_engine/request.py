@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from gpuprox._engine.job import Limits
@@ -92,6 +93,15 @@ _GENERAL = ("nan_policy", "dtype", "device", *Resources.__annotations__)
 
 
 def read_request(measure: Measure, options: Mapping[str, Any]) -> Request:
+    return _read(measure, options) if options else _defaults(measure)
+
+
+@lru_cache(maxsize=256)
+def _defaults(measure: Measure) -> Request:
+    return _read(measure, {})
+
+
+def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
     refuse_others(options, (*measure.options, *_GENERAL), measure.name)
     given = {name: value for name, value in options.items() if value is not None}
     parameters = {name: number_of(given.get(name, default), name) for name, default in measure.parameters.items()}

@@ -102,7 +102,7 @@ class Search:
             found = self.engine.within(job, bounds, skip, tally)
             parts.append(found._replace(columns=found.columns + j) if j else found)
         found = parts[0] if len(parts) == 1 else Found(*map(self.xp.concat, zip(*parts)))
-        return self.engine.ordered(found, x.count, self.query.limits._replace(advance=None))
+        return self.engine.ordered(found, x.count, self.query.limits.quiet)
 
     def _capped(self, i: int, x: Rows, most: int, tally: Tally) -> Iterator[Lists]:
         xp = self.xp

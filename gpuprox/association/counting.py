@@ -55,7 +55,7 @@ def dense_codes(engine: Any, rows: Array) -> Array:
 
 def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     xp, engine, values = setting.xp, setting.engine, columns.values
-    floats, limits = "float" in dtype_name(values), setting.limits._replace(advance=None)
+    floats, limits = "float" in dtype_name(values), setting.limits.quiet
     missing: Array = xp.isnan(values) if floats else None
     if bins is not None and not (columns.categorical and all(columns.categorical)):
         values = values if (origin := distant_origin(xp, values)) is None else difference(xp, values, origin)
@@ -129,7 +129,7 @@ def _common_bits_log() -> Program:
 
 def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
     """A joint count is the number of bits that the indicators of two levels share."""
-    xp, engine, limits = setting.xp, setting.engine, setting.limits._replace(advance=None)
+    xp, engine, limits = setting.xp, setting.engine, setting.limits.quiet
 
     def indicators(codes: Codes) -> Array:
         """Of shape (levels, variables, words)."""

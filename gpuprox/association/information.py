@@ -32,7 +32,7 @@ def _presence(xp: Namespace, codes: Codes) -> Codes:
 
 
 def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> Entropies:
-    xp, quiet = setting.xp, setting._replace(limits=setting.limits._replace(advance=None))
+    xp, quiet = setting.xp, setting._replace(limits=setting.limits.quiet)
     a = encode(setting, x, bins)
     b = a if y is x else encode(setting, y, bins)
     size, gaps = a.values.shape[1], [xp.any(codes.values < 0, axis=-1) for codes in (a, b)]

@@ -27,7 +27,7 @@ from gpuprox._messages import one_of, warn
 from gpuprox._types import Array, Namespace, dtype_name
 from gpuprox.association.variables import Columns, Setting, Variables
 
-_MOST_FUSED_ROWS = 16_384  # for more, BLAS makes better use of the cache
+_MOST_FUSED_ROWS = 4096  # for more, BLAS makes better use of the cache
 _PRODUCT_ROWS = 4096  # at a time, to pay for adding up the products
 
 
@@ -47,11 +47,11 @@ _PAIRWISE_COVARIANCE = Measure(
 _PEARSON = replace(inner.correlation, undefined="")
 
 
-def _between_rows(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Array:
-    """The fused kernels, on variables as rows."""
-    request = read_request(measure, {"nan_policy": "omit" if omit else "propagate"})
+def _query(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Query:
+    """For the kernels, with variables as rows."""
+    request = read_request(measure, {"nan_policy": "omit"} if omit else {})
     plan = Plan.of(request, Route(setting.engine), Types(setting.real, setting.real), Source(y))
-    return Query(plan, None if x is y else x, setting.limits._replace(progress=False)).matrix(similarity=True)
+    return Query(plan, None if x is y else x, setting.limits._replace(progress=False))
 
 
 def _rows(setting: Setting, x: Columns, y: Columns, change: Any = lambda rows: rows) -> tuple[Array, Array]:
@@ -114,16 +114,54 @@ def _suits_kernel(setting: Setting, x: Columns) -> bool:
     return setting.engine.fused and setting.engine.on_host and x.values.shape[-2] <= _MOST_FUSED_ROWS
 
 
-def covariances(setting: Setting, x: Columns, y: Columns) -> Array:
-    if (omit := _omits(setting, x, y)) or _suits_kernel(setting, x):
-        return _between_rows(setting, _PAIRWISE_COVARIANCE, *_rows(setting, x, y), omit)
-    return _by_products(setting, x.values, y.values, scaled=False)
+def _with_gaps(setting: Setting, measure: Measure, x: Columns, y: Columns) -> Array:
+    """Sums over each pair's shared rows are matrix products. Pairs whose sums cancel are measured again exactly."""
+    xp, engine, own = setting.xp, setting.engine, y is x
+    if not engine.fused or max(x.values.ndim, y.values.ndim) > 2:
+        return _query(setting, measure, *_rows(setting, x, y), True).matrix(similarity=True)
+    of_x = summarized(setting.route, column_moments, x.values)
+    of_y = of_x if own else summarized(setting.route, column_moments, y.values)
+
+    def sums(start: int, stop: int) -> Array:
+        def parts(columns: Columns, moments: Moments) -> tuple[Array, Array]:
+            scores = moments.centred(columns.values[start:stop]) / _sizes(xp, moments)
+            present = ~xp.isnan(columns.values[start:stop])
+            return xp.where(present, scores, 0.0), xp.astype(present, scores.dtype)
+
+        a, has_a = parts(x, of_x)
+        b, has_b = (a, has_a) if own else parts(y, of_y)
+        left = [a.T @ has_b, (a * a).T @ has_b]
+        right = [part.T for part in left] if own else [has_a.T @ b, has_a.T @ (b * b)]
+        return xp.stack([has_a.T @ has_b, a.T @ b, *left, *right])
+
+    ranges = row_spans(engine, x.values if x.count > y.count else y.values, _PRODUCT_ROWS)
+    n, products, sum_a, squares_a, sum_b, squares_b = reduce(operator.add, (sums(*span) for span in ranges))
+    scatter, scatter_a, scatter_b = products - sum_a * sum_b / n, squares_a - sum_a**2 / n, squares_b - sum_b**2 / n
+    if measure is _PEARSON:
+        result = xp.clip(scatter / xp.sqrt(scatter_a * scatter_b), min=-1, max=1)
+        result = engine.with_diagonal(result, 0, 1.0) if own else result
+    else:
+        result = scatter / (n - 1) * (_sizes(xp, of_x).T * _sizes(xp, of_y))
+    sound = (scatter_a > squares_a / 16) & (scatter_b > squares_b / 16) & (xp.minimum(scatter_a, scatter_b) > 1e-100)
+    i, j = (engine.dense(index, "int64") for index in xp.nonzero(~sound))
+    if i.size:
+        query = _query(setting, measure, *_rows(setting, x, y), True)
+        job = query.plan.job(
+            query.plan.formula.similarity, query.prepared(query.x, "X"), query.held(), setting.limits.quiet
+        )
+        result[i, j] = engine.pairs(job, i, j)
+    return result
 
 
-def pearson(setting: Setting, x: Columns, y: Columns) -> Array:
-    if (omit := _omits(setting, x, y)) or _suits_kernel(setting, x):
-        return _between_rows(setting, _PEARSON, *_rows(setting, x, y), omit)
-    return _by_products(setting, x.values, y.values, scaled=True)
+def _products(measure: Measure, setting: Setting, x: Columns, y: Columns) -> Array:
+    if _omits(setting, x, y):
+        return _with_gaps(setting, measure, x, y)
+    if _suits_kernel(setting, x):
+        return _query(setting, measure, *_rows(setting, x, y), False).matrix(similarity=True)
+    return _by_products(setting, x.values, y.values, scaled=measure is _PEARSON)
+
+
+covariances, pearson = partial(_products, _PAIRWISE_COVARIANCE), partial(_products, _PEARSON)
 
 
 def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
@@ -133,7 +171,7 @@ def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
         mapped,
         setting.engine,
         partial(average_ranks, setting.xp, engine=setting.engine),
-        limits=setting.limits._replace(advance=None),
+        limits=setting.limits.quiet,
     )
     ranks = _rows(setting, x, y, rank)
     left = x._replace(values=ranks[0].mT)

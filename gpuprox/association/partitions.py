@@ -109,7 +109,7 @@ class Fused(Portable):
     def __init__(self, setting: Setting, n: int) -> None:
         super().__init__(setting, n)
         table, self.unit = fixed_point_table(n)
-        self.table, self.limits = self.xp.asarray(table), setting.limits._replace(advance=None)
+        self.table, self.limits = self.xp.asarray(table), setting.limits.quiet
 
     def scratch_bytes(self, one: Pass) -> int:
         return 8 * loops.best_columns_room(self.n, *one)[0]

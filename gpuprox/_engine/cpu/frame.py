@@ -57,7 +57,7 @@ _OPERANDS, _STEP = len(Operands._fields), len(Step._fields)
 pack_step = struct.Struct(f"{_STEP}q").pack
 
 
-def pack_operands(operands: Operands, scalars: tuple[float, ...]) -> bytes:
+def pack_operands(operands: tuple[int, ...], scalars: tuple[float, ...]) -> bytes:
     return struct.pack(f"{_OPERANDS}q{len(scalars)}d", *operands, *scalars)
 
 
@@ -136,6 +136,14 @@ class Frame:
         """What an index lists at a place, or with no index the place itself."""
         entry = self.integers((index != 0).select(index + 8 * place, self.job.owners))[0]
         return (index != 0).select(entry, place)
+
+    def prefetch(self, side: Any, index: Value, place: Value, stop: Value) -> None:
+        """Start to fetch a listed row, which the processor cannot foresee."""
+        if not self.kind.sparse:
+            with self.code.when((index != 0) & (place < stop)):
+                row = side.row(self.listed(index, place)).values
+                for k in self.code.range(0, side.width, 512 // BITS[self.word]):
+                    (row + k).prefetch()
 
     def panel(self, side: Side, place: Value | int, size: int, part: Value | int = 0) -> Panel:
         """One vector's `part` of the panel of `size` rows that starts at row `place` of the scratch space."""

@@ -32,10 +32,16 @@ def transposer(bits: int, target: Target) -> Compiled:
             with code.when(index.given):
                 row.set(index[row.get()])
             starts[lane] = row.get() * source_stride
+        # Fetch the next rows early if they are evenly spaced, and in the order of memory if they are adjacent.
+        step = starts[1] - starts[0]
+        ahead = source + (starts[0] + (starts[lanes - 1] - starts[0] == (lanes - 1) * step).select(lanes * step, 0))
+        per_column, per_lane = ((step == columns).select(lanes, other) for other in (step.like(1), step))
         for c in code.range(0, columns, lanes):
             whole = (c + lanes <= columns) & (r + lanes <= filled)
             with code.when(whole):
                 block = [(source + (starts[k] + c)).load(lanes) for k in range(lanes)]
+                for k in range(lanes):
+                    (ahead + (c * per_column + k * per_lane)).prefetch()
                 for k, vector in enumerate(_transposed(block)):
                     (out + ((c + k) * out_stride + r)).store(vector)
             with code.when(~whole):

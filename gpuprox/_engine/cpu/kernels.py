@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 from gpuprox._engine.cpu import sinks
@@ -10,7 +13,7 @@ from gpuprox._engine.cpu.frame import Frame
 from gpuprox._engine.cpu.ir import KINDS, Value
 from gpuprox._engine.cpu.lower import Across, Cell
 from gpuprox._engine.cpu.target import Compiled, Target
-from gpuprox._engine.graph import Program, narrow_inputs, stages, term_cost
+from gpuprox._engine.graph import Node, Program, narrow_inputs, stages, term_cost
 
 # Rows that are mirrored together: whole tiles of any height, and whole cache lines.
 BAND = 48
@@ -97,10 +100,31 @@ class Grid:
                 (array + place * self.lanes).store(cell.known[n])
         for r in code.range(0, (i_end - i).at_most(height)):
             take, x = self.sink(self.frame, self.batch, i + r), self.x.row(i + r)
-            for part in code.range(0, ((self.end - j + self.lanes - 1) // self.lanes).at_most(breadth)):
+
+            def cell_at(part: Any, r: Value = r, x: Any = x) -> Cell:
                 known = {n: (array + (r * breadth + part) * self.lanes).load(self.lanes) for n, array in stash.items()}
-                column = j + part * self.lanes
-                take(column, self.end, self.finished(Cell(x, self.y_rows(j, part), known), i + r, column))
+                return Cell(x, self.y_rows(j, part), known)
+
+            with self.worth_finishing(i + r, cell_at):
+                for part in code.range(0, ((self.end - j + self.lanes - 1) // self.lanes).at_most(breadth)):
+                    column = j + part * self.lanes
+                    take(column, self.end, self.finished(cell_at(part), i + r, column))
+
+    def worth_finishing(self, i: Value, cell_at: Callable[[int], Cell]) -> AbstractContextManager[None]:
+        """In a search, one quick test dismisses most rows of a tile."""
+        outputs = self.frame.program.outputs
+        if self.sink not in sinks.BOUNDS or self.frame.along or len(outputs) > 1:
+            return nullcontext()
+        bound = sinks.BOUNDS[self.sink](self.frame, self.batch, i)
+        flags = (self.may_be_within(outputs[0], bound, cell_at(part)) for part in range(self.tile.cells))
+        return self.code.when(reduce(operator.or_, flags).any(), rare=True)
+
+    def may_be_within(self, n: Node, bound: Value, cell: Cell) -> Value:
+        if n.op == "repair":
+            return self.layout.value(n.args[0], cell) | self.may_be_within(n.args[2], bound, cell)
+        if n.op == "sqrt":  # several squares share a root
+            return self.may_be_within(n.args[0], bound * bound * (1 + 1e-6) + 1e-37, cell)
+        return self.layout.value(n, cell).to(self.frame.real) <= bound
 
     def mirror(self, band: Value, band_end: Value) -> None:
         step, first = self.frame.step, self.start.at_least(band_end)
@@ -129,6 +153,8 @@ def pairs(program: Program, kind: type[Across], target: Target) -> Compiled:
                 cell = Cell(x.row(frame.listed(step.x_index, p)), y.row(frame.listed(step.y_index, p)), {})
             else:
                 cell = Cell(frame.panel(x, 0, frame.vector), frame.panel(y, frame.vector, frame.vector), {})
+                for later in frame.code.range(p + layout.lanes, p + 2 * layout.lanes):
+                    frame.prefetch(y, step.y_index, later, step.i1)
                 frame.fill(cell.x, x, p, step.i1, step.x_index)
                 frame.fill(cell.y, y, p, step.i1, step.y_index)
             _reduce_all(layout, program, [cell])
@@ -146,6 +172,7 @@ def rows(program: Program, stored: str, kind: type[Across], target: Target) -> C
         for i in code.range(step.i0, step.i1):
             row, place = x.row(frame.listed(step.x_index, i)), batch * step.batch_stride + i
             cell = Cell(row, row, {})
+            frame.prefetch(x, step.x_index, i + 2, step.i1)
             _reduce_all(layout, program, [cell])
             for k, note in enumerate(notes):
                 (frame.reals(step.second_out) + (place * len(notes) + k)).store(layout.value(note, cell))

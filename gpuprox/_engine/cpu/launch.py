@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from ctypes import c_int64
 from typing import Any
 
 import numpy as np
 
 from gpuprox._engine.cpu import kernels, sinks, target, threads
-from gpuprox._engine.cpu.frame import Operands, Step, pack_operands, pack_step
+from gpuprox._engine.cpu.frame import Step, pack_operands, pack_step
 from gpuprox._engine.cpu.kernels import Tile
 from gpuprox._engine.cpu.lower import Across, Along
 from gpuprox._engine.cpu.schedule import LEAST_WORK, Split, split_grid, split_list
@@ -25,7 +26,8 @@ _ONE_BATCH = np.zeros(3, np.int64)
 
 
 def address(array: Array | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    """The pointer that follows the object's header, as NumPy's C interface lays it out. `.ctypes` is far slower."""
+    return 0 if array is None else c_int64.from_address(id(array) + object.__basicsize__).value
 
 
 def aligned(size: int) -> np.ndarray:
@@ -37,6 +39,7 @@ class Launch:
     """A job's operands as kernels read them, and the measures by which its work is split."""
 
     loops = kernels.Grid
+    place: Any = staticmethod(address)
 
     def __init__(self, job: Job) -> None:
         self.batch, self.target, self.real = job.batch, target.host(), np.dtype(job.program.real)
@@ -53,12 +56,10 @@ class Launch:
 
     def bind(self, job: Job) -> None:
         self.job, self.owners, columns = job, job.owners() if self.batch else _ONE_BATCH, job.columns
-        x, y = ((self.place(rows.values), address(rows.notes), rows.note_count, rows.count) for rows in (job.x, job.y))
+        x = self.place(job.x.values), address(job.x.notes), job.x.note_count, job.x.count
+        y = self.place(job.y.values), address(job.y.notes), job.y.note_count, job.y.count
         shared = address(columns), 0 if columns is None else columns.shape[-2], address(self.owners)
-        self.operands = pack_operands(Operands(*x, *y, self.width, *shared), job.scalars)
-
-    def place(self, values: Array) -> int:
-        return address(values)
+        self.operands = pack_operands((*x, *y, self.width, *shared), job.scalars)
 
     def choose_tile(self) -> Tile:
         """Also sets the size of a strip, and of the scratch space that holds it."""
@@ -68,11 +69,8 @@ class Launch:
                 tile = Tile(1, tile.cells)
             elif self.m <= lanes:
                 tile = Tile(tile.rows, 1)
-        unit, room = (
-            tile.cells * lanes,
-            min(_STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16, self.job.limits.memory // 8),
-        )
-        room = room if self.kind is Across else _WIDE_STRIP_BYTES
+        unit, room = tile.cells * lanes, _STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16
+        room = min(room, self.job.limits.memory // 8) if self.kind is Across else _WIDE_STRIP_BYTES
         self.strip = unit * max(1, min(room // (unit * self.row_bytes), -(-self.m // unit)))
         self.scratch_bytes = self.strip * self.row_bytes if self.kind is Across else 0
         return tile

@@ -18,7 +18,7 @@ from gpuprox._engine.cpu.launch import WIDEST_PANEL
 from gpuprox._engine.graph import Program, X, Y, node
 from gpuprox._engine.job import Found, Job, Rows, Tally, spans
 from gpuprox._engine.over import Over
-from gpuprox._engine.trace import Symbol, Symbolic, as_real
+from gpuprox._engine.trace import Symbol, Symbolic
 from gpuprox._types import Array
 
 _NARROWEST = 12  # narrower rows are measured as quickly as they are screened
@@ -61,19 +61,20 @@ def _quantizer(real: str, unsigned: bool) -> Program:
 
 @cache
 def _pruner() -> Program:
-    """1 where a pair is surely beyond reach, and 0 where it may not be, or where a note is NaN."""
+    """Above 0 where a pair is surely beyond reach, and 0 where it may not be, or where a note is NaN."""
     (x_scale, x_norm, reach, offset), (y_scale, y_norm, error) = (
         [Symbol(node(f"{side}_note", value=k)) for k in range(count)] for side, count in (("x", 4), ("y", 3))
     )
     twice_dot = x_scale * y_scale * (Symbol(node("byte_dot", X, Y)) - offset)
-    return Program((as_real((x_norm + y_norm > twice_dot + (reach + error) ** 2).node),), "float32", "int32")
+    excess = (x_norm + y_norm) - (twice_dot + (reach + error) ** 2)
+    return Program((Symbolic("float32").where(excess > 0, excess, 0).node,), "float32", "int32")
 
 
 class Screening:
     def __init__(self, engine: Any, job: Job, skip: int | None) -> None:
         assert job.screen
         self.engine, self.job, self.skip, self.screen = engine, job, skip, job.screen
-        self.quiet = job._replace(limits=job.limits._replace(advance=None))
+        self.quiet = job._replace(limits=job.limits.quiet)
         self.cache = {} if job.screen.cache is None else job.screen.cache
         if "frame" not in self.cache:
             sample = job.y.values[:: max(1, job.y.count // 256)]
@@ -116,7 +117,7 @@ class Screening:
         job, zeros = Job(_pruner(), self.x, coarse, limits=limits), np.zeros(n, np.float32)
         if n > _FEW_QUERIES:
             some = Rows(*(np.ascontiguousarray(part[:: -(-n // 48)]) for part in self.x))
-            if 1 - self.engine.matrix(job._replace(x=some, y=coarse(0, 512))).mean() > _LARGEST_SHARE:
+            if (self.engine.matrix(job._replace(x=some, y=coarse(0, 512))) == 0).mean() > _LARGEST_SHARE:
                 return None
         most = min(2 * _LARGEST_SHARE * n * coarse.count, limits.memory / _BYTES_PER_SURVIVOR)
         try:

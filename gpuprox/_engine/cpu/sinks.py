@@ -65,7 +65,7 @@ def nearest(frame: Frame, batch: Value, i: Value) -> Take:
 def within(frame: Frame, batch: Value, i: Value) -> Take:
     """List the pairs within each row's bound. `second_out` holds a count, then `stride` rows and as many columns."""
     code, capacity, row = frame.code, frame.step.stride, batch * frame.job.x_count + i
-    bound, found = frame.reals(frame.step.bounds)[row], frame.integers(frame.step.second_out)
+    bound, found = BOUNDS[within](frame, batch, i), frame.integers(frame.step.second_out)
 
     def take(j: Value, end: Value, values: Value) -> None:
         with code.when((values <= bound).any(), rare=True):
@@ -79,3 +79,10 @@ def within(frame: Frame, batch: Value, i: Value) -> Take:
                     frame.reals(frame.step.out)[place] = values[lane]
 
     return take
+
+
+# For each search, the largest value that a row can still take.
+BOUNDS: dict[Sink, Callable[[Frame, Value, Value], Value]] = {
+    nearest: lambda frame, batch, i: frame.reals(frame.step.out)[(batch * frame.job.x_count + i) * frame.step.stride],
+    within: lambda frame, batch, i: frame.reals(frame.step.bounds)[batch * frame.job.x_count + i],
+}

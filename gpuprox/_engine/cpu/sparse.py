@@ -152,7 +152,7 @@ class SparseLaunch(Launch):
 
     def choose_tile(self) -> Tile:
         job, rewriting = self.job, rewriting_of(self.job.program)
-        quiet = job._replace(program=rewriting.note, limits=job.limits._replace(advance=None))
+        quiet = job._replace(program=rewriting.note, limits=job.limits.quiet)
         x, y = (
             rows._replace(notes=SparseLaunch(quiet._replace(x=rows, y=rows)).map_rows().notes)
             for rows in (job.x, job.y)

@@ -6,8 +6,9 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import cache, cached_property, wraps
+from typing import Any, TypeVar
 
 from llvmlite import binding
 
@@ -19,22 +20,23 @@ _compiling = threading.Lock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     cpu: str
     features: str
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
 
-    @property
+    @cached_property
     def registers(self) -> int:
         return 16 if self.has("sse2") and not self.has("avx512f") else 32
 
-    @property
+    @cached_property
     def multiplies_bytes(self) -> bool:
         return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
 
@@ -62,7 +64,9 @@ class Compiled:
 
     def __init__(self, code: Code, target: Target) -> None:
         with _compiling:
-            machine = binding.Target.from_default_triple().create_target_machine(*target, opt=2, jit=True)
+            machine = binding.Target.from_default_triple().create_target_machine(
+                target.cpu, target.features, opt=2, jit=True
+            )
             module = binding.parse_assembly(str(code), binding.create_context())
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             # The loops are already vectorised and unrolled as they should be.
