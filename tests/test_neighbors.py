@@ -7,7 +7,7 @@ from references import MEASURES, OPTIONS, close, sample, soergel
 
 import gpuprox as gp
 from gpuprox._engine import search
-from gpuprox._engine.cpu import screening, target
+from gpuprox._engine.cpu import boxes, screening, target
 
 
 def by_sorting(matrix, k, own=False):
@@ -169,3 +169,14 @@ def test_to_sparse_keeps_zeros_and_starts_with_the_row_itself():
         close(graph.data, [0, 0, 5, 0, 0, 5, 0, 5, 5, 0])
     assert gp.knn(x, k=2).valid.sum() == 6
     assert gp.knn([[8.0]], x, k=1).to_sparse().toarray().tolist() == [[0, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny"])
+@pytest.mark.parametrize(("name", "width"), [("euclidean", 2), ("sqeuclidean", 1), ("cosine", 3)])
+def test_boxes_change_nothing(name, width, kind, rng, monkeypatch):
+    y = awkward(rng, kind, 13_001, width).astype("float32")
+    x = 1.5 * y[:6200]
+    pruned = gp.knn(y, None, name, k=3), gp.knn(x, y, name, k=70)
+    monkeypatch.setattr(boxes, "suits", lambda job, k: False)
+    same(pruned[0], gp.knn(y, None, name, k=3))
+    same(pruned[1], gp.knn(x, y, name, k=70))

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._exact import difference
 from gpuprox._types import Array, Namespace, widest_float
+
+
+def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
+    """A reduction over the rows. Narrow ones are first laid side by side, so that it runs on whole vectors."""
+    n, width = rows.shape[-2:]
+    if rows.ndim == 2 and width < 128 and n > 1024:
+        strips = reduction(xp.reshape(rows[: n - n % 64, :], (-1, 64 * width)), axis=0)
+        rows = xp.concat([xp.reshape(strips, (64, width)), rows[n - 64 :, :]])
+    return reduction(rows, axis=-2, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -21,10 +31,10 @@ class Extremes:
     @staticmethod
     def of(xp: Namespace, rows: Array) -> Extremes:
         rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
-        low, high = xp.min(rows, axis=-2, keepdims=True), xp.max(rows, axis=-2, keepdims=True)
-        if xp.isdtype(rows.dtype, "real floating"):
-            low = xp.min(xp.where(xp.isnan(rows), math.inf, rows), axis=-2, keepdims=True)
-            high = xp.max(xp.where(xp.isnan(rows), -math.inf, rows), axis=-2, keepdims=True)
+        low, high = _folded(xp, xp.min, rows), _folded(xp, xp.max, rows)
+        if xp.isdtype(rows.dtype, "real floating") and (is_lazy_array(low) or bool(xp.any(xp.isnan(low)))):
+            low = _folded(xp, xp.min, xp.where(xp.isnan(rows), math.inf, rows))
+            high = _folded(xp, xp.max, xp.where(xp.isnan(rows), -math.inf, rows))
         return Extremes(low, high)
 
     def __add__(self, other: Extremes) -> Extremes:

@@ -21,7 +21,7 @@ from gpuprox.association.binning import bin_numbers, frequency_cuts
 from gpuprox.association.variables import Columns, Setting
 
 _MOST_PACKED_CELLS = 600  # of a joint table, beyond which counting points is quicker than counting bits
-_FEWEST_PACKED_PAIRS = 64
+_FEWEST_COUNTED_PAIRS = 64
 _SMALL_RANGE = 127
 
 
@@ -51,6 +51,14 @@ def dense_codes(engine: Any, rows: Array) -> Array:
     return engine.unsorted(
         xp.cumulative_sum(starts, axis=-1, dtype=xp.int32) - 1, xp.argsort(rows, axis=-1, stable=False)
     )
+
+
+def _codes_by_table(xp: Namespace, low: int, high: int, rows: Array) -> Array:
+    """As `dense_codes`, with no sort, for integers in a range no longer than a row."""
+    places = rows.astype(xp.int64) + ((high - low + 1) * xp.arange(len(rows))[:, None] - low)
+    seen = xp.zeros((len(rows), high - low + 1), dtype=xp.int32)
+    seen.ravel()[places] = 1
+    return (seen.cumsum(axis=1, dtype=xp.int32) - 1).ravel()[places]
 
 
 def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
@@ -83,7 +91,10 @@ def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
         codes = mapped(engine, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
         codes, levels = engine.transposed(codes), int(float(high) - float(low)) + 1
     else:
-        codes = mapped(engine, partial(dense_codes, engine), engine.transposed(values), limits)
+        rank = partial(dense_codes, engine)
+        if engine.fused and not floats and float(high) - float(low) < values.shape[0] and abs(float(low)) < 2**52:
+            rank = partial(_codes_by_table, xp, int(low), int(high))
+        codes = mapped(engine, rank, engine.transposed(values), limits)
         levels = int(xp.max(codes)) + 1 if engine.eager and values.shape[1] else values.shape[0]
     return Codes(xp.where(missing.mT, -xp.ones_like(codes[:, :1]), codes) if gaps else codes, levels)
 
@@ -93,9 +104,23 @@ def joint_sums(setting: Setting, x: Codes, y: Codes) -> Array:
     engine, pairs = setting.engine, x.values.shape[0] * y.values.shape[0]
     if engine.fused and x.levels * y.levels <= _MOST_PACKED_CELLS and pairs:
         return _by_popcount(setting, x, y)
-    if engine.fused and engine.on_host and pairs >= _FEWEST_PACKED_PAIRS:
+    if engine.fused and pairs < _FEWEST_COUNTED_PAIRS and x.levels * y.levels <= 4 * x.values.shape[1]:
+        return _by_histogram(setting, x, y)
+    if engine.fused and engine.on_host and pairs >= _FEWEST_COUNTED_PAIRS:
         return _by_counting(setting, x, y)
     return _by_sorting(setting, x, y)
+
+
+def _by_histogram(setting: Setting, x: Codes, y: Codes) -> Array:
+    """For a few pairs, whose tables are no larger than their columns."""
+    xp = setting.xp
+
+    def sums(a: Array, b: Array) -> Array:
+        cells = a.astype(xp.int64) if y.levels == 1 else a.astype(xp.int64) * y.levels + b
+        counts = xp.bincount(xp.where((a | b) < 0, 0, cells + 1))[1:]
+        return x_log_x(xp, counts[counts > 0].astype(xp.float64)).sum()
+
+    return xp.stack([xp.stack([sums(a, b) for b in y.values]) for a in x.values])
 
 
 def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:

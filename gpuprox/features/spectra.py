@@ -15,7 +15,7 @@ from gpuprox._measures.whitening import columns_where
 from gpuprox._types import Array
 from gpuprox.association.variables import Setting
 
-_LARGEST_EXACT = 250  # the shorter side, up to which a whole decomposition is as quick as iterating
+_LARGEST_EXACT = 800  # the shorter side, up to which a whole decomposition is as quick as iterating
 _EXTRA_VECTORS, _BLOCKS_PER_RESTART, _MOST_RESTARTS = 10, 10, 50
 # Products of the matrix with itself square its condition. Each precision serves down to this ratio of singular values.
 _LEAST_RATIO = {"float32": 0.1, "float64": 1e-3}

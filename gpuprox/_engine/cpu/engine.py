@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._engine.cpu import helpers, kernels, screening, sinks, target, threads
+from gpuprox._engine.cpu import boxes, helpers, kernels, screening, sinks, target, threads
 from gpuprox._engine.cpu.frame import Step
 from gpuprox._engine.cpu.heaps import Heaps
 from gpuprox._engine.cpu.launch import Launch, address, aligned, grid_tasks
@@ -128,6 +128,8 @@ class Cpu(Portable):
         return _launch(job).map_rows(index, into)
 
     def nearest(self, job: Job, k: int, skip: int | None) -> tuple[Array, Array]:
+        if boxes.suits(job, k):
+            return boxes.nearest(self, job, k, skip)
         shape = (*job.batch, job.x.count, k)
         heaps = Heaps(k * np.arange(math.prod(shape[:-1]) + 1), job.program.real)
         if screening.suits(job, k):

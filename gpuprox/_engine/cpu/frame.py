@@ -137,14 +137,6 @@ class Frame:
         entry = self.integers((index != 0).select(index + 8 * place, self.job.owners))[0]
         return (index != 0).select(entry, place)
 
-    def prefetch(self, side: Any, index: Value, place: Value, stop: Value) -> None:
-        """Start to fetch a listed row, which the processor cannot foresee."""
-        if not self.kind.sparse:
-            with self.code.when((index != 0) & (place < stop)):
-                row = side.row(self.listed(index, place)).values
-                for k in self.code.range(0, side.width, 512 // BITS[self.word]):
-                    (row + k).prefetch()
-
     def panel(self, side: Side, place: Value | int, size: int, part: Value | int = 0) -> Panel:
         """One vector's `part` of the panel of `size` rows that starts at row `place` of the scratch space."""
         row_bytes = side.width * (BITS[self.word] // 8) + side.note_count * (BITS[self.real] // 8)

@@ -133,6 +133,7 @@ def apply(op: str, arguments: Sequence[Value]) -> Value:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_library, name) for name in LIBRARY},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+    "multiply_add": _intrinsic("fmuladd"),
     "round": _intrinsic("rint"),
     "add": operator.add,
     "subtract": operator.sub,

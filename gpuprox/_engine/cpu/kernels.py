@@ -153,8 +153,6 @@ def pairs(program: Program, kind: type[Across], target: Target) -> Compiled:
                 cell = Cell(x.row(frame.listed(step.x_index, p)), y.row(frame.listed(step.y_index, p)), {})
             else:
                 cell = Cell(frame.panel(x, 0, frame.vector), frame.panel(y, frame.vector, frame.vector), {})
-                for later in frame.code.range(p + layout.lanes, p + 2 * layout.lanes):
-                    frame.prefetch(y, step.y_index, later, step.i1)
                 frame.fill(cell.x, x, p, step.i1, step.x_index)
                 frame.fill(cell.y, y, p, step.i1, step.y_index)
             _reduce_all(layout, program, [cell])
@@ -172,7 +170,6 @@ def rows(program: Program, stored: str, kind: type[Across], target: Target) -> C
         for i in code.range(step.i0, step.i1):
             row, place = x.row(frame.listed(step.x_index, i)), batch * step.batch_stride + i
             cell = Cell(row, row, {})
-            frame.prefetch(x, step.x_index, i + 2, step.i1)
             _reduce_all(layout, program, [cell])
             for k, note in enumerate(notes):
                 (frame.reals(step.second_out) + (place * len(notes) + k)).store(layout.value(note, cell))

@@ -24,7 +24,7 @@ from gpuprox._types import Array
 _NARROWEST = 12  # narrower rows are measured as quickly as they are screened
 _FEWEST_QUERIES = 48  # that pay for making the copy
 _FEW_QUERIES = 16  # for which a round costs more to start than it saves
-_SEEN_PER_NEIGHBOUR = 200  # rows measured exactly, for each neighbour, before the bounds are tight enough to screen
+_SEEN_PER_NEIGHBOUR = 100  # rows measured exactly, for each neighbour, before the bounds are tight enough to screen
 _LARGEST_SHARE = 1 / 24  # of the pairs, beyond which measuring survivors costs more than measuring all
 _BYTES_PER_SURVIVOR = 128
 _SLACK = 1e-4  # for the rounding of sums, and of the exact distances themselves
@@ -34,40 +34,38 @@ def suits(job: Job, k: int) -> bool:
     if job.screen is None or job.batch or not target.host().multiplies_bytes:
         return False
     (n, width), m = job.x.values.shape, job.y.count
-    if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 8 * _SEEN_PER_NEIGHBOUR * k):
+    if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 16 * _SEEN_PER_NEIGHBOUR * k):
         return False
     return n >= _FEWEST_QUERIES or (n > 0 and job.screen.cache is not None and m * width >= 2**22)
 
 
 @cache
-def _quantizer(real: str, unsigned: bool) -> Program:
-    """A row's bytes, and as notes their scale, squared norm, distance from the row, and sum."""
-    xp = Symbolic(real)
-    over, row = Over(xp, None), (Symbol(X) - Symbol(node("column", value=0))) * Symbol(node("scalar", value=0))
+def _quantizer(real: str, for_y: bool) -> Program:
+    """A row's bytes, and as notes their scale, squared norm and distance from the row. For x, also their sum."""
+    xp, (zoom, margin) = Symbolic(real), (Symbol(node("scalar", value=k)) for k in range(2))
+    over, row = Over(xp, None), (Symbol(X) - Symbol(node("column", value=0))) * zoom
     top = xp.maximum(over.max(abs(row)), 1e-15)
     scale, whole = top * (1 / 127), xp.round(row * (127 / top))
     norm = scale**2 * over.sum(whole**2)
     error = xp.sqrt(over.sum((row - scale * whole) ** 2)) * (1 + _SLACK) + 2e-6 * xp.sqrt(norm) + 1e-15
-    stored = xp.where(whole < 0, whole + 128, whole - 128) if unsigned else whole  # whole + 128, as a byte
-    outputs = (
-        xp.where(abs(whole) <= 127, stored, 0),
-        scale,
-        xp.where(norm < 1e30, norm, math.nan),
-        error,
-        over.sum(whole),
-    )
+    stored = xp.where(whole < 0, whole + 128, whole - 128) if for_y else whole  # whole + 128, as an unsigned byte
+    usable, norm = norm < 1e30, norm * (1 - margin) - (error**2 if for_y else 0)
+    # A row with NaN, or too far out to square, is given a norm that always survives.
+    notes = [xp.where(usable, value, other) for value, other in ((scale, 0), (norm, -math.inf), (error, 0))]
+    outputs = xp.where(abs(whole) <= 127, stored, 0), *notes, *([] if for_y else [xp.where(usable, over.sum(whole), 0)])
     return Program(tuple(output.node for output in outputs), real, real)
 
 
 @cache
 def _pruner() -> Program:
-    """Above 0 where a pair is surely beyond reach, and 0 where it may not be, or where a note is NaN."""
-    (x_scale, x_norm, reach, offset), (y_scale, y_norm, error) = (
-        [Symbol(node(f"{side}_note", value=k)) for k in range(count)] for side, count in (("x", 4), ("y", 3))
+    """‖x̂ − ŷ‖² − (reach + ‖y − ŷ‖)², less the part that depends on x alone, in three instructions."""
+    (x_scale, _, reach, offset), (y_scale, y_norm, error) = (
+        [node(f"{side}_note", value=k) for k in range(count)] for side, count in (("x", 4), ("y", 3))
     )
-    twice_dot = x_scale * y_scale * (Symbol(node("byte_dot", X, Y)) - offset)
-    excess = (x_norm + y_norm) - (twice_dot + (reach + error) ** 2)
-    return Program((Symbolic("float32").where(excess > 0, excess, 0).node,), "float32", "int32")
+    dot = node("multiply_add", x_scale, node("byte_dot", X, Y), offset)
+    return Program(
+        (node("multiply_add", y_scale, dot, node("multiply_add", reach, error, y_norm)),), "float32", "int32"
+    )
 
 
 class Screening:
@@ -84,18 +82,17 @@ class Screening:
             self.cache["frame"] = centre, 1 / spread if 1e-35 < spread < 1e35 else 1.0
         self.centre, self.zoom = self.cache["frame"]
         self.x = self._coarse(job.x, None, False)
-        self.x.notes[:, ::3] *= [2, 128]
-        self.errors = self.x.notes[:, 2].copy()
+        self.x.notes[:, 0] *= -2
+        self.x.notes[:, 3] *= -128 * self.x.notes[:, 0]
+        self.norms, self.errors = self.x.notes[:, 1:3].T.astype(float)
 
-    def _coarse(self, rows: Rows, index: Array | None, unsigned: bool) -> Rows:
-        width, program = rows.values.shape[1], _quantizer(self.job.program.real, unsigned)
-        into = np.zeros((rows.count if index is None else len(index), -(-width // 4) * 4), np.int8)
-        job = Job(program, rows, rows, self.centre, (self.zoom,), self.quiet.limits)
-        with np.errstate(over="ignore"):
-            notes = self.engine.rows(job, index, into).notes.astype(np.float32, copy=False)
-        # The integer product is rounded before its offset is taken away.
-        notes[:, 1] *= 1 - _SLACK / 4 - 1e-6 * math.sqrt(width)
-        return Rows(into.view(np.int32), notes)
+    def _coarse(self, rows: Rows, index: Array | None, for_y: bool) -> Rows:
+        width, program = rows.values.shape[1], _quantizer(self.job.program.real, for_y)
+        into = np.empty((rows.count if index is None else len(index), -(-width // 4) * 4), np.int8)
+        into[:, width:] = 0
+        margin = _SLACK / 4 + 1e-6 * math.sqrt(width)  # the integer product is rounded before its offset is taken away
+        job = Job(program, rows, rows, self.centre, (self.zoom, margin), self.quiet.limits)
+        return Rows(into.view(np.int32), self.engine.rows(job, index, into).notes.astype(np.float32, copy=False))
 
     def _slabs(self, first: int, step: int) -> Iterator[tuple[Array, Rows]]:
         """The rows `first::step` of y and their copies, within `memory`."""
@@ -113,15 +110,19 @@ class Screening:
         n, limits = self.x.count, self.quiet.limits
         with np.errstate(all="ignore"):
             wanted = np.minimum(bounds, self.screen.reach, dtype=float).clip(0) * (1 + _SLACK) + 1e-36
-            self.x.notes[:, 2] = (self.screen.to_euclidean(wanted) * self.zoom + self.errors) * (1 + _SLACK)
-        job, zeros = Job(_pruner(), self.x, coarse, limits=limits), np.zeros(n, np.float32)
+            reach = (self.screen.to_euclidean(wanted) * self.zoom + self.errors) * (1 + _SLACK)
+            self.x.notes[:, 2] = np.where(reach < 1e15, -2 * reach, 0)
+            most_excess = np.where(reach < 1e15, reach**2 - self.norms, np.inf).astype(np.float32)
+        job = Job(_pruner(), self.x, coarse, limits=limits)
         if n > _FEW_QUERIES:
-            some = Rows(*(np.ascontiguousarray(part[:: -(-n // 48)]) for part in self.x))
-            if (self.engine.matrix(job._replace(x=some, y=coarse(0, 512))) == 0).mean() > _LARGEST_SHARE:
+            step = -(-n // 48)
+            some = Rows(*(np.ascontiguousarray(part[::step]) for part in self.x))
+            sample = self.engine.matrix(job._replace(x=some, y=coarse(0, 512)))
+            if (sample <= most_excess[::step, None]).mean() > _LARGEST_SHARE:
                 return None
         most = min(2 * _LARGEST_SHARE * n * coarse.count, limits.memory / _BYTES_PER_SURVIVOR)
         try:
-            rows, columns, _ = self.engine.listed_within(job, zeros, None, Tally(most))
+            rows, columns, _ = self.engine.listed_within(job, most_excess, None, Tally(most))
         except MemoryError:
             return None
         columns = index[columns]
