@@ -33,8 +33,8 @@ def summarized(route: Route, summarize: Callable[..., Any], array: Array) -> Any
         rows = array[span[0] : span[1]].toarray() if is_sparse(array) else array[..., span[0] : span[1], :]
         return summarize(engine.xp, engine.dense(engine.upload(rows) if route.streams else rows, dtype_name(rows)))
 
-    # A summary may be as large as the width squared, which takes as many rows to pay for.
-    least = 1 if is_sparse(array) else min(array.shape[-1], 1024)
+    # A full covariance is as large as the width squared, which takes as many rows to pay for.
+    least = min(array.shape[-1], 1024) if getattr(summarize, "keywords", {}).get("full") else 1
     with np.errstate(all="ignore"):
         return reduce(operator.add, engine.map(summary, row_spans(engine, array, least), Limits()))
 

@@ -46,7 +46,7 @@ class Extremes:
 class Moments:
     """The mean is `origin + unit·mean`, and `scatter` sums products of deviations, in units.
 
-    The origin is a value of the column, so a constant column has no scatter and a distant one loses nothing.
+    The origin is among the column's values, so a constant column has no scatter and a distant one loses nothing.
     All but a full `scatter` have one row. Missing values are left out: by column, or by whole rows if `full`.
     """
 
@@ -70,11 +70,16 @@ class Moments:
     def _of_ordinary(xp: Namespace, rows: Array, full: bool, narrow: bool) -> Moments | None:
         """In a third of the passes, if no value is missing and no square is out of range."""
         origin = xp.astype(rows[..., :1, :], rows.dtype, copy=True)
+        if narrow:  # so near the mean that the rest of it can be taken from the sums
+            origin += xp.mean(rows[..., :: 1 + rows.shape[-2] // 64, :] - origin, axis=-2, keepdims=True)
         centred = rows - origin if narrow else difference(xp, rows, origin)
         ones = xp.ones_like(centred[..., :1]).mT
         mean = ones @ centred / rows.shape[-2]
-        centred -= mean
+        if not narrow:
+            centred -= mean
         scatter = centred.mT @ centred if full else ones @ (centred * centred)
+        if narrow:
+            scatter -= rows.shape[-2] * (mean.mT * mean if full else mean**2)
         squares, limits = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter, xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
         if not bool(xp.all(squares < float(limits.max) ** 0.5)) or (

@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 from array_api_compat import array_namespace
 
+from gpuprox._engine import route
 from gpuprox._engine.dask import as_blocks, lazy, per_task, pieces, summary_of, task, total
 from gpuprox._engine.job import Limits
 from gpuprox._inputs.arrays import as_array
@@ -45,7 +46,7 @@ def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
 def _product(own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     x, y = as_array(x, "X"), as_array(y, "Y")
     with np.errstate(all="ignore"):
-        return standardized_product(array_namespace(x), x, x if own else y, of_x, of_y)
+        return standardized_product(route.choose({"X": x}).engine, x, x if own else y, of_x, of_y)
 
 
 def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, of_y: Moments) -> Array:

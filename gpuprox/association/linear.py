@@ -68,13 +68,12 @@ def _sizes(xp: Namespace, moments: Moments) -> Array:
     return xp.where(deviation == 0, 1.0, deviation)
 
 
-def standardized_product(xp: Namespace, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+def standardized_product(engine: Any, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     """What some rows add to the correlations of the whole. A constant column gives 0."""
 
     def scores(rows: Array, moments: Moments) -> Array:
-        centred = moments.centred(rows)
-        centred *= 1 / _sizes(xp, moments) / xp.sqrt(moments.count - 1)
-        return centred
+        factor = 1 / _sizes(engine.xp, moments) / engine.xp.sqrt(moments.count - 1)
+        return mapped(engine, lambda part: moments.centred(part) * factor, rows)
 
     left = scores(x, of_x)
     return left.mT @ (left if y is x else scores(y, of_y))
@@ -93,15 +92,19 @@ def from_products(xp: Namespace, products: Array, of_x: Moments, of_y: Moments, 
     return xp.where((of_x.deviation().mT == 0) | (of_y.deviation() == 0), math.nan, products)
 
 
+def _numbers_in_a_row(x: Array, y: Array) -> int:
+    return sum(math.prod(array.shape) // array.shape[-2] for array in ([x] if y is x else [x, y]))
+
+
 def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
     xp, of_x = setting.xp, summarized(setting.route, column_moments, x)
     of_y = of_x if y is x else summarized(setting.route, column_moments, y)
 
     def product(start: int, stop: int) -> Array:
         left = x[..., start:stop, :]
-        return standardized_product(xp, left, left if y is x else y[..., start:stop, :], of_x, of_y)
+        return standardized_product(setting.engine, left, left if y is x else y[..., start:stop, :], of_x, of_y)
 
-    ranges = row_spans(setting.engine, x if x.shape[-1] > y.shape[-1] else y, _PRODUCT_ROWS)
+    ranges = spans(x.shape[-2], max(_PRODUCT_ROWS, setting.limits.memory / 12 / _numbers_in_a_row(x, y)))
     return from_products(xp, reduce(operator.add, (product(*span) for span in ranges)), of_x, of_y, scaled)
 
 

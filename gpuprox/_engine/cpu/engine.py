@@ -180,7 +180,7 @@ class Cpu(Portable):
 
         if launch.n * launch.m:
             split, skip = launch.choose_grid(sinks.within), NO_SKIP if skip is None else skip
-            capacity = max(capacity, min(job.limits.memory // 256, split.rows[0][1] * split.parts[0][0][1] // 16))
+            capacity = max(capacity, min(job.limits.memory // 256, split.rows[0][1] * 256))
             launch.run(grid_tasks(split, bounds=address(bounds), skip=skip, y_index=address(index)), perform)
         return Found(*map(np.concatenate, zip(*parts)))
 

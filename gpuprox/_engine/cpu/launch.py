@@ -30,8 +30,8 @@ def address(array: Array | None) -> int:
     return 0 if array is None else c_int64.from_address(id(array) + object.__basicsize__).value
 
 
-def aligned(size: int) -> np.ndarray:
-    space = np.zeros(size + 64, np.uint8)
+def aligned(size: int, zeroed: bool = True) -> np.ndarray:
+    space = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
     return space[-address(space) % 64 :]
 
 
@@ -79,8 +79,10 @@ class Launch:
         """Compile the kernel whose tile suits the shape, and split the work for it."""
         tile = self.choose_tile()
         self.kernel = kernels.grid(self.loops, self.job.program, sink, tile, self.kind, self.target)
-        unit = tile.cells * self.lanes
-        return split_grid(self.batches, self.n, self.m, self.pair_work, unit, threads.thread_count(self.job.limits))
+        unit_rows, unit = kernels.BAND if self.job.mirrored else tile.rows, tile.cells * self.lanes
+        return split_grid(
+            self.batches, self.n, self.m, self.pair_work, unit_rows, unit, threads.thread_count(self.job.limits)
+        )
 
     def run(
         self, tasks: list[list[Step]], perform: Callable[[Callable[[Step], None], Step], None] | None = None
@@ -90,7 +92,7 @@ class Launch:
 
         def work(worker: int, step: Step) -> int:
             if worker not in spaces:
-                spaces[worker] = aligned(self.scratch_bytes)
+                spaces[worker] = aligned(self.scratch_bytes, self.kind.sparse)
 
             def call(step: Step) -> None:
                 self.kernel.run(self.operands, pack_step(*step[:-2], address(spaces[worker]), self.strip))

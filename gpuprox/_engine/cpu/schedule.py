@@ -31,14 +31,15 @@ def step_work(total: float, threads: int) -> float:
     return min(max(total / (threads * _STEPS_PER_THREAD if threads > 1 else 1), LEAST_WORK), MOST_WORK)
 
 
-def split_grid(batches: int, n: int, m: int, pair_work: float, unit: int, threads: int) -> Split:
+def split_grid(batches: int, n: int, m: int, pair_work: float, unit_rows: int, unit: int, threads: int) -> Split:
     """Prefer whole batches, then ranges of rows. Columns are shared out, in multiples of `unit`, if rows are few."""
     work = (n + 6) * m * pair_work
     step = step_work(batches * work, threads)
     if work <= step:
         return Split(spans(batches, step // work), [(0, n)], [[(0, m)]])
     even = batches * n / (threads * _STEPS_PER_THREAD)
-    rows = spans(n, _rounded_up(n / math.ceil(n / max(_FEWEST_ROWS, n * step / work, min(even, _AMPLE_ROWS))), BAND))
+    count = math.ceil(n / max(_FEWEST_ROWS, n * step / work, min(even, _AMPLE_ROWS)))
+    rows = spans(n, _rounded_up(n / (_rounded_up(count, threads) if count > threads else count), unit_rows))
     columns = spans(m, _rounded_up(MOST_WORK / (rows[0][1] * pair_work), unit))
     shares = math.ceil(2 * threads / (batches * len(rows))) if threads > 1 else 1
     if len(columns) < shares:

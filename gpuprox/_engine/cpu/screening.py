@@ -24,7 +24,7 @@ from gpuprox._types import Array
 _NARROWEST = 12  # narrower rows are measured as quickly as they are screened
 _FEWEST_QUERIES = 48  # that pay for making the copy
 _FEW_QUERIES = 16  # for which a round costs more to start than it saves
-_SEEN_PER_NEIGHBOUR = 100  # rows measured exactly, for each neighbour, before the bounds are tight enough to screen
+_SEEN_PER_NEIGHBOUR = 200  # rows measured exactly, for each neighbour, before the bounds are tight enough to screen
 _LARGEST_SHARE = 1 / 24  # of the pairs, beyond which measuring survivors costs more than measuring all
 _BYTES_PER_SURVIVOR = 128
 _SLACK = 1e-4  # for the rounding of sums, and of the exact distances themselves
@@ -34,7 +34,7 @@ def suits(job: Job, k: int) -> bool:
     if job.screen is None or job.batch or not target.host().multiplies_bytes:
         return False
     (n, width), m = job.x.values.shape, job.y.count
-    if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 16 * _SEEN_PER_NEIGHBOUR * k):
+    if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 8 * _SEEN_PER_NEIGHBOUR * k):
         return False
     return n >= _FEWEST_QUERIES or (n > 0 and job.screen.cache is not None and m * width >= 2**22)
 
