@@ -40,7 +40,8 @@ def main() -> int:
         gp.cdist(array)  # compiles
         start = time.perf_counter()
         matrix = to_host(gp.cdist(array))
-        elapsed, agrees = time.perf_counter() - start, np.allclose(matrix, answer, rtol=1e-5, atol=0)
+        elapsed = time.perf_counter() - start
+        agrees = np.allclose(matrix, answer, rtol=1e-5, atol=0)
         print(f"{name:<17}{'agrees' if agrees else 'DISAGREES'} in {1000 * elapsed:.1f} ms")
         failed |= not agrees
     return int(failed)

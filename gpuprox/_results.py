@@ -46,7 +46,8 @@ class _Graph:
         counts = xp.diff(rest[0]) if rest else xp.atleast_2d(valid).sum(axis=1)
         starts = xp.concatenate([xp.zeros(1, counts.dtype), xp.cumsum(counts + self._own)])
         index = "int32" if max(int(starts[-1]), self._reference_size) < 2**31 else "int64"
-        values, columns = xp.zeros(int(starts[-1]), distances.dtype), xp.empty(int(starts[-1]), index)
+        values = xp.zeros(int(starts[-1]), distances.dtype)
+        columns = xp.empty(int(starts[-1]), index)
         others = xp.ones(len(values), bool)
         if self._own:
             others[starts[:-1]], columns[starts[:-1]] = False, xp.arange(len(counts))

@@ -28,10 +28,8 @@ def test_minepy(engine, case):
 
 
 def test_spellman_genes():
-    series, scores = (
-        pd.read_csv(outside_file("spellman.csv"), header=None, index_col=0),
-        pd.read_csv(outside_file("spellman_mic.csv")),
-    )
+    series = pd.read_csv(outside_file("spellman.csv"), header=None, index_col=0)
+    scores = pd.read_csv(outside_file("spellman_mic.csv"))
     time, genes = series.iloc[0].to_numpy(), series.iloc[1:].to_numpy().T
     got = gp.mine(time, genes)
     near([got.mic, got.mas], [scores.mic, scores.mas])

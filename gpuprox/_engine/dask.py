@@ -96,7 +96,9 @@ class DaskQuery:
         self.y = as_blocks(y.array, "Y", 1)
         self.x = self.y if x is None else as_blocks(x, "X", 1)
         self.batch, self.n, self.m = batch_of(self.x, self.y), self.x.shape[0], self.y.shape[0]
-        self.real, self.xs, self.ys = request.real or real_name((self.x, self.y)), pieces(self.x, 0), pieces(self.y, 0)
+        self.real = request.real or real_name((self.x, self.y))
+        self.xs = pieces(self.x, 0)
+        self.ys = pieces(self.y, 0)
         request = request._replace(real=self.real, limits=per_task(request.limits, len(self.xs) * len(self.ys)))
         w, fit_options = dask.compute(request.w, request.fit_options)  # these are small, and every task needs them
         request = request._replace(w=w, fit_options=fit_options)
@@ -168,7 +170,8 @@ def _lists_of(most: int | None, parts: Sequence[Lists]) -> Lists:
     values, indices, starts = engine.ordered(found, count, Limits(threads=1))
     if most is None:
         return values, indices, starts
-    kept, counts = engine.arange(len(values)) - starts[rows_of(starts)] < most, (starts[1:] - starts[:-1]).clip(0, most)
+    kept = engine.arange(len(values)) - starts[rows_of(starts)] < most
+    counts = (starts[1:] - starts[:-1]).clip(0, most)
     return values[kept], indices[kept], engine.xp.cumulative_sum(counts, include_initial=True)
 
 

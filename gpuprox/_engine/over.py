@@ -83,7 +83,8 @@ class OverStored(Over):
     def _stored(self, term: Symbol) -> tuple[Symbol, Symbol]:
         """Whether the rows that a term reads hold anything at an attribute, and the weight of the others."""
         stored = reduce(operator.or_, (Symbol(node(row)) != 0 for row in sorted(sides(term.node))))
-        rest, rounding = WIDTH - Over(self.xp, self.w).sum(stored), 0 if self.w is None else 8 * self.xp.finfo(None).eps
+        rest = WIDTH - Over(self.xp, self.w).sum(stored)
+        rounding = 0 if self.w is None else 8 * self.xp.finfo(None).eps
         return stored, self.xp.where(rest > float(rounding) * WIDTH, rest, 0)
 
     def max(self, term: Any) -> Symbol:

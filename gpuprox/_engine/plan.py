@@ -80,7 +80,7 @@ class Plan:
         kind = Plan
         if types.sparse:
             from gpuprox._engine.sparse import SparsePlan as kind
-        with route.engine.scope():
+        with route.engine.scope(request.limits.threads):
             plan = kind(request, route, types, reference, summary)
         plan.derived = {} if kept else None
         return plan

@@ -60,8 +60,8 @@ class Portable:
         """Put values that follow an `argsort` back in their first places."""
         return self.xp.take_along_axis(values, self.xp.argsort(order, axis=-1, stable=False), axis=-1)
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """Where arrays for this engine's device can be made."""
+    def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
+        """Where arrays for this engine's device can be made, and all work keeps to `threads`."""
         return nullcontext()
 
     def with_diagonal(self, block: Array, offset: int, value: float) -> Array:

@@ -31,7 +31,8 @@ def multiplied_totals(engine: Any, program: Program, value: Evaluation, room: fl
     """Make the totals known to a crossed evaluation, unless more than `room` pairs would need their differences."""
     xp, known = engine.xp, {}
     for total, (left, right) in factors(program).items():
-        x, y = xp.astype(value(left)[..., 0, :], xp.float64), xp.astype(value(right)[..., 0, :, :], xp.float64)
+        x = xp.astype(value(left)[..., 0, :], xp.float64)
+        y = xp.astype(value(right)[..., 0, :, :], xp.float64)
         if total.args[0].op == "multiply":
             known[total] = xp.astype(x @ y.mT, value.real)[..., None]
             continue

@@ -84,7 +84,7 @@ class Query:
 
     @contextmanager
     def running(self, pairs: int) -> Iterator[None]:
-        with self.engine.scope(), progress_bar(self.limits, math.prod(self.batch) * pairs) as self.limits:
+        with self.scope(), progress_bar(self.limits, math.prod(self.batch) * pairs) as self.limits:
             yield
         self.notices.give()
 
@@ -92,7 +92,7 @@ class Query:
         return self.engine.download(array) if self.plan.route.streams else array
 
     def scope(self) -> Any:
-        return self.engine.scope()
+        return self.engine.scope(self.limits.threads)
 
     def leave(self, array: Array) -> Array:
         return self.plan.route.leave(array)
@@ -136,9 +136,8 @@ class Query:
         with self.running(self.n * self.m):
             if self.whole:
                 y = self.held()
-                return self._matrix(
-                    self.job(program, y if self.x is self.y else self.prepared(self.x, "X"), y), similarity, 0, out
-                )
+                x = y if self.x is self.y else self.prepared(self.x, "X")
+                return self._matrix(self.job(program, x, y), similarity, 0, out)
             assert out is not None
             for rows, columns, job in self._block_jobs(program, self.plan.route.streams):
                 place, offset = out[..., rows, columns], rows.start - columns.start
@@ -164,7 +163,7 @@ class Query:
         with progress_bar(self.limits, math.prod(self.batch) * self.n * self.m) as self.limits:
             jobs = self._block_jobs(self._program(False), True)
             while True:
-                with self.engine.scope():  # not held while the caller's own code runs
+                with self.scope():  # not held while the caller's own code runs
                     if (step := next(jobs, None)) is None:
                         break
                     rows, columns, job = step
@@ -184,9 +183,8 @@ class Query:
                     block = self.home(self.engine.matrix(job))
                     for i in range(rows.start, min(rows.stop, columns.stop - 1)):
                         first, base = max(i + 1, columns.start), i * (2 * n - i - 1) // 2 - i - 1
-                        out[..., base + first : base + columns.stop] = block[
-                            ..., i - rows.start, first - columns.start :
-                        ]
+                        line = block[..., i - rows.start, first - columns.start :]
+                        out[..., base + first : base + columns.stop] = line
             return out
 
     def paired(self, out: Array | None = None) -> Array:

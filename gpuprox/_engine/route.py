@@ -135,7 +135,8 @@ def _foreign_route(arrays: Mapping[str, Array], everything: list[Array], name: s
     if any(map(_traced, everything)):
         return _portable_route.__wrapped__(xp, device(first) if name == "torch" else None, name, False, False, True)
     _check_together(arrays, device, "device")
-    where, gradients = device(first), any(getattr(array, "requires_grad", False) for array in everything)
+    where = device(first)
+    gradients = any(getattr(array, "requires_grad", False) for array in everything)
     gradients = gradients and sys.modules["torch"].is_grad_enabled()
     kind, number = first.__dlpack_device__() if name != "jax" or len(first.devices()) == 1 else (0, 0)
     if name in ("torch", "jax") and not gradients and (kind == _HOST or (kind == _CUDA and find_spec("cupy"))):

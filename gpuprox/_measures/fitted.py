@@ -69,9 +69,11 @@ def _fit_covariance(
             "_whitening": whitening.from_precision(context, whitening.standardize_given(context, VI, "VI"))
         }
     if cov is None:
-        covariance, standardized = moments.covariance(), whitening.standardize_moments(context, moments, allow_singular)
+        covariance = moments.covariance()
+        standardized = whitening.standardize_moments(context, moments, allow_singular)
     else:
-        covariance, standardized = context.operand(cov, "cov"), whitening.standardize_given(context, cov, "cov")
+        covariance = context.operand(cov, "cov")
+        standardized = whitening.standardize_given(context, cov, "cov")
     return fitted | {
         "covariance": covariance,
         "_whitening": whitening.from_covariance(context, standardized, allow_singular),

@@ -80,7 +80,8 @@ class Moments:
         scatter = centred.mT @ centred if full else ones @ (centred * centred)
         if narrow:
             scatter -= rows.shape[-2] * (mean.mT * mean if full else mean**2)
-        squares, limits = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter, xp.finfo(mean.dtype)
+        squares = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter
+        limits = xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
         if not bool(xp.all(squares < float(limits.max) ** 0.5)) or (
             bool(xp.any(small)) and bool(xp.any(small & (centred != 0)))

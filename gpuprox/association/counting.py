@@ -162,7 +162,8 @@ def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
         return mapped(engine, lambda rows: bits.words(xp, rows == levels, None, xp.int64, 64), codes.values, limits)
 
     of_x = indicators(x)
-    of_y, out = of_x if y is x else indicators(y), xp.empty((x.values.shape[0], y.values.shape[0]), dtype=xp.float64)
+    of_y = of_x if y is x else indicators(y)
+    out = xp.empty((x.values.shape[0], y.values.shape[0]), dtype=xp.float64)
     side = math.sqrt(min(limits.memory / 32, 2**22 if engine.on_host else math.inf) / (x.levels * y.levels))
     for top, bottom in spans(out.shape[0], side):
         for left, right in spans(out.shape[1], side):

@@ -141,10 +141,8 @@ def mic(
     >>> gp.mic(np.column_stack([x**2, np.sin(9 * x)]), x).round(3)
     array([1., 1.])
     """
-    statistic, variables = (
-        mine_statistic("mic", alpha=alpha, c=c, estimator=estimator),
-        Variables(X, Y, nan_policy, resources, "order"),
-    )
+    statistic = mine_statistic("mic", alpha=alpha, c=c, estimator=estimator)
+    variables = Variables(X, Y, nan_policy, resources, "order")
     variables.need_rows(FEWEST_POINTS, "MIC")
     return variables.shaped(variables.compute(statistic))
 
@@ -166,13 +164,14 @@ def mine(
     >>> round(float(result.mas), 2), result.x_edges.round(1)
     (0.69, array([-0.5,  0.5]))
     """
-    parameters, variables = Parameters(alpha, c, estimator).checked(), Variables(X, Y, nan_policy, resources, "order")
+    parameters = Parameters(alpha, c, estimator).checked()
+    variables = Variables(X, Y, nan_policy, resources, "order")
     variables.need_rows(FEWEST_POINTS, "MIC")
     if variables.is_dask:
         raise TypeError("mine does not take Dask arrays: use mic, or compute them first")
     if variables.x.vector and variables.y.vector:
         setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
-        with setting.engine.scope(), np.errstate(all="ignore"):
+        with setting.engine.scope(setting.limits.threads), np.errstate(all="ignore"):
             if setting.engine.eager and (fields := _one_pair(parameters, setting, x.values.mT, y.values.mT)):
                 return Mine(*(variables.shaped(field) for field in fields[:5]), *fields[5:])
     results = variables.compute(partial(_statistics, parameters, _ALL))

@@ -119,7 +119,8 @@ class Fused(Portable):
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         xp, p, n = self.xp, variables.order.shape[0], self.n
-        labels, made = xp.empty((len(passes), p, n), dtype=xp.int32), xp.empty((len(passes), p), dtype=xp.int64)
+        labels = xp.empty((len(passes), p, n), dtype=xp.int32)
+        made = xp.empty((len(passes), p), dtype=xp.int64)
         places, bins = np.arange(made.size), np.repeat([one.bins for one in passes], p)
         jobs = np.stack([places % p, bins, places, np.full_like(places, 24 * n)], axis=1)
         self.engine.loop(loops.label_rows, jobs, n + 2, (*self._ordering(variables), n, labels, made), self.limits)
@@ -127,7 +128,8 @@ class Fused(Portable):
 
     def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         p, q, table = labels.shape[1], columns.order.shape[0], np.array(passes)
-        work, firsts = np.array([one.work(self.n) for one in passes]), np.cumsum(table[:, 2] - 1) - (table[:, 2] - 1)
+        work = np.array([one.work(self.n) for one in passes])
+        firsts = np.cumsum(table[:, 2] - 1) - (table[:, 2] - 1)
         step = int(np.clip(_JOB_WORK // work.max(), 1, q)) if self.engine.on_host else 1
         k, i, j = (
             axis.ravel()
@@ -145,7 +147,8 @@ class Fused(Portable):
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         """For one pair: they are what its job leaves in the scratch space."""
-        scratch, (_, pitch, start) = self._run(labels[None], columns, [one])[1], loops.best_columns_room(self.n, *one)
+        scratch = self._run(labels[None], columns, [one])[1]
+        _, pitch, start = loops.best_columns_room(self.n, *one)
         lines = scratch[start:][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[
             ..., : int(scratch[self.n]) + 1
         ]

@@ -157,7 +157,11 @@ def top_pairs(
     if not setting.engine.eager:
         raise TypeError("top_pairs cannot run under jit, since the size of its result depends on the values")
     total = (1 + permutations) * x.count * y.count
-    with setting.engine.scope(), progress_bar(setting.limits, total) as limits, np.errstate(all="ignore"):
+    with (
+        setting.engine.scope(setting.limits.threads),
+        progress_bar(setting.limits, total) as limits,
+        np.errstate(all="ignore"),
+    ):
         found = _screen(statistic, setting._replace(limits=limits), x, y, k, permutations, seed)
     for side, columns in enumerate((x, y)):
         found[side] = found[side] if columns.table is None else np.fromiter(columns.names, object)[found[side]]

@@ -192,6 +192,10 @@ def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Sett
 def computed(statistic: Statistic, x: Columns, y: Columns, nan_policy: str, limits: Limits) -> Array:
     setting, x, y = enter(x, y, nan_policy, limits)
     ensure_room(setting.engine, 16 * x.count * y.count, (x.count, y.count), "use top_pairs, or fewer columns at a time")
-    with setting.engine.scope(), progress_bar(limits, x.count * y.count) as limits, np.errstate(all="ignore"):
+    with (
+        setting.engine.scope(setting.limits.threads),
+        progress_bar(limits, x.count * y.count) as limits,
+        np.errstate(all="ignore"),
+    ):
         result = statistic(setting._replace(limits=limits), x, y)
         return setting.route.leave(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))

@@ -40,6 +40,7 @@ def entered(array: Array, fitted: Array | None = None) -> tuple[Setting, Array]:
 class Transformer:
     _takes_sparse = False
     _takes_nan = True
+    _like: Array  # in the library and on the device of the fitted data
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         """The fitted attributes, as arrays of the engine."""
@@ -100,12 +101,13 @@ class Transformer:
             self._schema and self._schema.names != list(self.feature_names_in_)
         )
         same_columns = not (inverse and renamed)
-        array, width = self._read(X, self._schema if same_columns else None).array, len(self.get_feature_names_out())
+        array = self._read(X, self._schema if same_columns else None).array
+        width = len(self.get_feature_names_out())
         if array.shape[1] != (width := width if inverse else self.n_features_in_):
             raise ValueError(
                 f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {width} features as input"
             )
-        setting, rows = entered(array, vars(self)["_like"])
+        setting, rows = entered(array, self._like)
         with setting.engine.scope(), np.errstate(all="ignore"):
             return setting.route.leave(function(setting, rows))
 
@@ -117,7 +119,8 @@ class Transformer:
         )
         if library == "default":
             return result
-        frame, names = importlib.import_module(library).DataFrame, list(self.get_feature_names_out())
+        frame = importlib.import_module(library).DataFrame
+        names = list(self.get_feature_names_out())
         if library == "polars":
             return frame(to_host(result), names, orient="row")
         return frame(to_host(result), X.index if isinstance(X, frame) else None, names)

@@ -52,7 +52,9 @@ def _steps(operations: Any, names: Sequence[Any]) -> Iterator[tuple[str, Sequenc
 
 
 def _made(kind: str, names: Sequence[Any], columns: list[Array], numbers: list[float]) -> Array:
-    operation, xp, columns = _OPERATIONS[kind], as_reals(columns[0], "X")[0], [as_reals(a, "X")[1] for a in columns]
+    operation = _OPERATIONS[kind]
+    xp = as_reals(columns[0], "X")[0]
+    columns = [as_reals(a, "X")[1] for a in columns]
     with np.errstate(all="ignore"):
         result = operation.apply(xp, *columns, *numbers)
     outside = ~xp.isfinite(result) & xp.isfinite(columns[0]) & xp.isfinite(columns[-1])

@@ -43,10 +43,8 @@ def _kmeans_edges(setting: Setting, ordered: Array, bins: int) -> Array:
         )
         gaps = 1 + xp.argsort(values[1:] - values[:-1], stable=False)[-count:]
         edges = xp.sort(xp.unique_values(xp.concat([edges[:: edges.shape[0] // count], even, gaps, edges[-1:]])))
-    sizes, totals = (
-        xp.astype(edges - edges[:, None], values.dtype),
-        xp.take(sums, edges) - xp.take(sums, edges)[:, None],
-    )
+    sizes = xp.astype(edges - edges[:, None], values.dtype)
+    totals = xp.take(sums, edges) - xp.take(sums, edges)[:, None]
     # The scatter within bins is least where Σ total²/size is greatest.
     gains = xp.where(sizes > 0, totals**2 / sizes, -math.inf)
     best, path = [gains[0, :]], [edges.shape[0] - 1]
@@ -75,7 +73,8 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
     def described(first: int, last: int) -> tuple[float, int, float]:
         """The size, number of classes and entropy of a range of groups."""
         inside = counts[last, :] - counts[first, :]
-        size, cost = float(xp.sum(inside)), float(column_costs(xp, counts[first, :], counts[last, :]))
+        size = float(xp.sum(inside))
+        cost = float(column_costs(xp, counts[first, :], counts[last, :]))
         return size, int(xp.count_nonzero(inside)), max(0.0, cost) / size / math.log(2)
 
     kept, waiting = [0], [(0, edges.shape[0] - 1)]
@@ -111,6 +110,9 @@ class Discretizer(Transformer):
     >>> Discretizer(bins=2).fit([[2]] * 7 + [[6], [9]]).cuts_
     [array([4.])]
     """
+
+    _table: Array
+    _origins: list[Array]
 
     def __init__(self, method: Literal["frequency", "width", "kmeans", "entropy"] = "frequency", bins: int = 5) -> None:
         self.method, self.bins = method, bins
@@ -160,10 +162,10 @@ class Discretizer(Transformer):
         return cuts_at(setting.engine, ordered[None, :], edges[1:-1][None, :], edges[-1])[0, :], entropies
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, table = setting.xp, setting.route.enter(vars(self)["_table"])
+        xp, table = setting.xp, setting.route.enter(self._table)
 
         def numbers(part: Array) -> Array:
-            for origin in vars(self)["_origins"]:
+            for origin in self._origins:
                 part = difference(xp, part, setting.route.enter(origin))
             found = xp.astype(bin_numbers(setting.engine, part, table), getattr(xp, setting.real))
             has_gaps = "float" in dtype_name(part) and (not setting.engine.eager or bool(xp.any(xp.isnan(part))))

@@ -41,6 +41,10 @@ class _Reduction(Transformer):
     n_components: int | float | None
     seed: int
     components_: Array
+    mean_: Array
+    _origin: Array
+    _offset: Array
+    _spread: Array
 
     def _wanted(self, most: int) -> tuple[int | None, float | None]:
         """A number of components, or else a share of the variance."""
@@ -87,7 +91,7 @@ class _Reduction(Transformer):
         xp, engine, axes = setting.xp, setting.engine, self._axes(setting, False)
         if not self._centres:
             return (rows.astype(axes.dtype) if is_sparse(rows) else xp.astype(rows, axes.dtype, copy=False)) @ axes.mT
-        origin, offset = (setting.route.enter(vars(self)[name]) for name in ("_origin", "_offset"))
+        origin, offset = map(setting.route.enter, (self._origin, self._offset))
         if engine.fused and rows.dtype == origin.dtype == axes.dtype and len(axes) <= _MOST_FUSED_COMPONENTS:
             x, y = (Rows(engine.dense(array, setting.real)) for array in (rows, axes))  # centred as they are read
             scores = engine.matrix(Job(_projection(setting.real), x, y, origin))
@@ -100,11 +104,7 @@ class _Reduction(Transformer):
         def restore(setting: Setting, scores: Array) -> Array:
             axes = self._axes(setting, True)
             rows = setting.xp.astype(scores, axes.dtype) @ axes
-            return (
-                setting.xp.astype(rows + setting.route.enter(vars(self)["mean_"]), axes.dtype)
-                if self._centres
-                else rows
-            )
+            return setting.xp.astype(rows + setting.route.enter(self.mean_), axes.dtype) if self._centres else rows
 
         return self._apply(restore, X, inverse=True)
 
@@ -129,7 +129,7 @@ class PCA(_Reduction):
         xp, axes = setting.xp, super()._axes(setting, inverse)
         if not self.whiten:
             return axes
-        spread = setting.route.enter(vars(self)["_spread"])
+        spread = setting.route.enter(self._spread)
         return xp.astype(
             axes * (spread if inverse else xp.sign(spread) / xp.where(spread > 0, spread, 1.0)), axes.dtype
         )

@@ -28,7 +28,9 @@ def centre_of(setting: Setting, origin: Array, offset: Array) -> dict[str, Array
 
 def centring(setting: Setting, fitted: Any, rows: Array, narrow: bool = True) -> Any:
     """A function that takes the centre from rows like these: in float32 if that is exact, else in the widest."""
-    xp, origin, offset = setting.xp, setting.route.enter(fitted._origin), setting.route.enter(fitted._offset)
+    xp = setting.xp
+    origin = setting.route.enter(fitted._origin)
+    offset = setting.route.enter(fitted._offset)
     if narrow and rows.dtype == origin.dtype == xp.float32:
         rest = xp.astype(offset, xp.float32)
         return lambda part: (part - origin) - rest
@@ -44,18 +46,17 @@ class _Scaler(Transformer):
     _origin: Array
     _offset: Array
     _divisor: Array
+    _narrow: bool
 
     def _scaled(self, setting: Setting, origin: Array, offset: Array, spread: Array) -> dict[str, Any]:
         divisor = setting.xp.where(spread > 0, spread, 1.0)
         ordinary = setting.engine.eager and bool(setting.xp.all((divisor > 1e-30) & (divisor < 1e30)))
-        return centre_of(setting, origin, offset) | {"_divisor": divisor, "_narrow": int(ordinary)}
+        return centre_of(setting, origin, offset) | {"_divisor": divisor, "_narrow": ordinary}
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, real, centred = (
-            setting.xp,
-            getattr(setting.xp, setting.real),
-            centring(setting, self, rows, vars(self)["_narrow"]),
-        )
+        xp = setting.xp
+        real = getattr(setting.xp, setting.real)
+        centred = centring(setting, self, rows, self._narrow)
         divisor = xp.astype(setting.route.enter(self._divisor), centred(rows[:0, :]).dtype)
 
         def scaled(part: Array) -> Array:
@@ -70,10 +71,8 @@ class _Scaler(Transformer):
 
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, rows: Array) -> Array:
-            xp, (origin, offset, divisor) = (
-                setting.xp,
-                map(setting.route.enter, (self._origin, self._offset, self._divisor)),
-            )
+            xp = setting.xp
+            origin, offset, divisor = map(setting.route.enter, (self._origin, self._offset, self._divisor))
             origin, real = xp.astype(origin, setting.wide), getattr(xp, setting.real)
             return mapped(
                 setting.engine,

@@ -63,7 +63,8 @@ def _leading(setting: Setting, apply: Callable[[Array], Array], width: int, k: i
             fresh = fresh[:, : min(size, width - basis.shape[1])]
             for _ in range(2):
                 fresh = xp.linalg.qr(fresh - basis @ (basis.mT @ fresh))[0]
-            basis, images = xp.concat([basis, fresh], axis=1), xp.concat([images, apply(fresh)], axis=1)
+            basis = xp.concat([basis, fresh], axis=1)
+            images = xp.concat([images, apply(fresh)], axis=1)
     return values[:k], block[:, :k]
 
 
@@ -108,10 +109,8 @@ class Dense:
         return self._by_svd(), self.moments
 
     def _summarize(self, full: bool, precision: str) -> None:
-        xp, summarize = (
-            self.xp,
-            partial(Moments.of, full=full, narrow=precision == "float32" and self.setting.engine.fused),
-        )
+        xp = self.xp
+        summarize = partial(Moments.of, full=full, narrow=precision == "float32" and self.setting.engine.fused)
         self.moments = moments = summarized(self.setting.route, summarize, self.rows)
         if self.setting.engine.eager and not bool(xp.all((moments.count == self.n) & xp.isfinite(moments.mean))):
             named = columns_where(xp, ~xp.isfinite(self.rows), self.setting.names)

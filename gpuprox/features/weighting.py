@@ -19,15 +19,14 @@ def _relief(data: Labelled, neighbors: int) -> Array:
     """How much more each attribute differs from a row's nearest of other classes than from those of its own."""
     xp, wide = data.xp, data.setting.wide
     classes = data.classes or read_classes(data.setting, data.target, data.n)[1]
-    rows, options = xp.where(data.identifiers, 0.0, data.scaled), data.measure(list(range(data.width)))
+    rows = xp.where(data.identifiers, 0.0, data.scaled)
+    options = data.measure(list(range(data.width)))
     groups = [xp.take(rows, xp.nonzero(data.target == k)[0], axis=0) for k in range(classes)]
 
     def differences(own: Array, others: Array) -> Array:
         """The mean difference to the nearest of `others`, summed over the rows."""
-        total, k = (
-            xp.zeros(data.width, dtype=wide, device=data.engine.device),
-            min(neighbors, others.shape[0] - (others is own)),
-        )
+        total = xp.zeros(data.width, dtype=wide, device=data.engine.device)
+        k = min(neighbors, others.shape[0] - (others is own))
         found = knn(own, None if others is own else others, k=k, **options).indices if k else None
         for start, stop in spans(own.shape[0] * bool(k), 2**18 / max(1, k) / data.width):
             places = xp.reshape(xp.clip(found[start:stop, :], min=0), (-1,))  # type: ignore[index]

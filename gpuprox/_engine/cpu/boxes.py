@@ -25,7 +25,8 @@ def suits(job: Job, k: int) -> bool:
 def _boxed(rows: np.ndarray, most: int) -> np.ndarray:
     """Indices as (boxes, size), by halving every box across its longest side. A few rows are listed twice."""
     count = 2 ** max(0, (len(rows) - 1) // most).bit_length()
-    boxes, columns = np.resize(np.arange(len(rows)), (1, count * -(-len(rows) // count))), np.ascontiguousarray(rows.T)
+    boxes = np.resize(np.arange(len(rows)), (1, count * -(-len(rows) // count)))
+    columns = np.ascontiguousarray(rows.T)
     while len(boxes) < count:
         sample = columns[:, boxes[:, :: max(1, boxes.shape[1] // 32)]]
         with np.errstate(over="ignore"):
@@ -44,13 +45,15 @@ def nearest(engine: Any, job: Job, k: int, skip: int | None) -> tuple[Array, Arr
     assert job.screen
     to_euclidean, wanted, size = job.screen.to_euclidean, job.screen.reach, k + (skip is not None)
     queries, boxes = _boxed(job.x.values, _QUERIES), _boxed(job.y.values, _ROWS)
-    (x_low, x_high), (y_low, y_high) = _corners(job.x.values, queries), _corners(job.y.values, boxes)
-    distances, indices = np.empty((job.x.count, k), job.program.real), np.empty((job.x.count, k), np.int64)
-    alone = job.limits.quiet._replace(threads=1)
+    x_low, x_high = _corners(job.x.values, queries)
+    y_low, y_high = _corners(job.y.values, boxes)
+    distances = np.empty((job.x.count, k), job.program.real)
+    indices = np.empty((job.x.count, k), np.int64)
+    quiet = job.limits.quiet
 
     def search(_: int, box: int) -> int:
         own, heaps = queries[box], Heaps(size * np.arange(queries.shape[1] + 1), job.program.real)
-        part = job._replace(x=Rows(job.x.values[own]), limits=alone)
+        part = job._replace(x=Rows(job.x.values[own]), limits=quiet)
         # No pair is nearer than the widest gap between its boxes along one axis.
         gaps = np.maximum(y_low - x_high[:, box, None], x_low[:, box, None] - y_high).max(axis=0)
         enough = 2 * size // boxes.shape[1] + 4
@@ -59,7 +62,7 @@ def nearest(engine: Any, job: Job, k: int, skip: int | None) -> tuple[Array, Arr
         reach = to_euclidean(max(0.0, min(float(heaps.distances.max()), wanted)) * (1 + 1e-4) + 1e-36) * (1 + 1e-4)
         if (rest := np.setdiff1d(boxes[~first & (gaps <= reach)], seen)).size:
             engine.offer(part, heaps, size, None, rest)
-        values, found = (array.reshape(-1, size) for array in heaps.in_order(alone))
+        values, found = (array.reshape(-1, size) for array in heaps.in_order(quiet))
         if skip is not None:  # drop the row itself, or else the last
             kept = np.argsort(found == own[:, None] + skip, axis=1, kind="stable")[:, :k]
             values, found = (np.take_along_axis(array, kept, axis=1) for array in (values, found))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from gpuprox._engine.cpu.launch import Launch, address, aligned, grid_tasks
 from gpuprox._engine.cpu.lower import Across
 from gpuprox._engine.cpu.schedule import MOST_WORK, step_work
 from gpuprox._engine.cpu.sparse import SparseLaunch
+from gpuprox._engine.cpu.threads import at_most
 from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
 from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
@@ -32,6 +34,9 @@ class Cpu(Portable):
 
     def __init__(self) -> None:
         super().__init__(np, "cpu", on_host=True)
+
+    def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
+        return at_most(threads) if threads else nullcontext()
 
     def dense(self, array: Array, word: str) -> Array:
         if array.ndim == 2 and array.flags.f_contiguous and array.size > _SMALL_ARRAY and array.itemsize in (4, 8):
@@ -78,7 +83,8 @@ class Cpu(Portable):
         from gpuprox._engine.cpu.loops import compiled
 
         kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
-        run, given = compiled(body, kinds), [a if isinstance(a, int) else address(a) for a in arguments]
+        run = compiled(body, kinds)
+        given = [a if isinstance(a, int) else address(a) for a in arguments]
         spaces: dict[int, np.ndarray] = {}
         stopped = np.zeros(1, np.int64)
 

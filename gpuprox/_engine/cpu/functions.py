@@ -99,7 +99,8 @@ def _sine(name: str, phase: float, x: Value) -> Value:
     n = x.call("fmuladd", 1 / math.pi, phase).call("rint")
     r = _less_multiple(x, n - phase, _PI, 3)
     value = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 2.5)
-    result, large = Variable(((n * 0.5).call("rint") * 2 == n).select(value, -value)), abs(x) > _LARGEST_REDUCED_ANGLE
+    result = Variable(((n * 0.5).call("rint") * 2 == n).select(value, -value))
+    large = abs(x) > _LARGEST_REDUCED_ANGLE
     with x.code.when(large.any(), rare=True):
         result.set(large.select(_library(name, x), result.get()))
     return result.get()

@@ -20,7 +20,8 @@ class Heaps:
 
     def __init__(self, starts: np.ndarray, real: str) -> None:
         self.starts, self._kind = starts, KINDS[real]
-        self.distances, self.indices = np.full(starts[-1], np.inf, real), np.full(starts[-1], _EMPTY)
+        self.distances = np.full(starts[-1], np.inf, real)
+        self.indices = np.full(starts[-1], _EMPTY)
         self._addresses = address(self.distances), address(self.indices), address(starts)
 
     def add(self, found: Found) -> None:

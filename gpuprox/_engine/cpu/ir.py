@@ -39,8 +39,12 @@ class Value:
     __sub__, __rsub__ = _arithmetic("sub", "fsub")
     __mul__, __rmul__ = _arithmetic("mul", "fmul")
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv")
-    __floordiv__, __and__, __or__ = _arithmetic("sdiv")[0], _arithmetic("and")[0], _arithmetic("or")[0]
-    __xor__, __lshift__, __rshift__ = _arithmetic("xor")[0], _arithmetic("shl")[0], _arithmetic("ashr")[0]
+    __floordiv__ = _arithmetic("sdiv")[0]
+    __and__ = _arithmetic("and")[0]
+    __or__ = _arithmetic("or")[0]
+    __xor__ = _arithmetic("xor")[0]
+    __lshift__ = _arithmetic("shl")[0]
+    __rshift__ = _arithmetic("ashr")[0]
     __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
     __eq__, __ne__ = _comparison("eq", "oeq"), _comparison("ne", "une")

@@ -109,10 +109,8 @@ class Launch:
 
     def map_rows(self, index: Array | None = None, into: Array | None = None) -> Rows:
         program = self.job.program
-        wide, shape = (
-            sum(output.wide for output in program.outputs),
-            (*self.batch, self.n if index is None else len(index)),
-        )
+        wide = sum(output.wide for output in program.outputs)
+        shape = (*self.batch, self.n if index is None else len(index))
         values = np.empty((*shape, self.width * wide), self.real) if into is None else into
         notes = np.empty((*shape, len(program.outputs) - wide), self.real)
         kind: Any = self.kind if self.kind.sparse else Along

@@ -184,10 +184,8 @@ class Across:
             case "x_note" | "y_note":
                 return getattr(cell, n.op[0]).note(n.value)
             case "repair":
-                doubt, result = (
-                    self.value(n.args[0], cell, read),
-                    Variable(self.value(n.args[2], cell, read).to(self.real)),
-                )
+                doubt = self.value(n.args[0], cell, read)
+                result = Variable(self.value(n.args[2], cell, read).to(self.real))
                 with self.code.when(doubt.any(), rare=True):
                     careful = self.value(n.args[1], cell._replace(known=dict(cell.known)), read)
                     result.set(doubt.select(careful.to(self.real), result.get()))

@@ -50,7 +50,8 @@ def nearest(frame: Frame, batch: Value, i: Value) -> Take:
     """Keep a heap of `stride` entries for each row."""
     k = frame.step.stride
     start = (batch * frame.job.x_count + i) * k
-    distances, indices = frame.reals(frame.step.out) + start, frame.integers(frame.step.second_out) + start
+    distances = frame.reals(frame.step.out) + start
+    indices = frame.integers(frame.step.second_out) + start
 
     def take(j: Value, end: Value, values: Value) -> None:
         worst = distances[0]

@@ -36,7 +36,8 @@ class Merge(Across):
 
     def attributes(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[tuple[Reader, Value | None]]:
         code, rows = self.code, {"x": cells[0].x, "y": cells[0].y}
-        places, steps = {side: Variable(row.start) for side, row in rows.items()}, Variable(code.index(0))
+        places = {side: Variable(row.start) for side, row in rows.items()}
+        steps = Variable(code.index(0))
         with code.repeat(lambda: (places["x"].get() < rows["x"].stop) | (places["y"].get() < rows["y"].stop)):
             # A row that has ended reads the matrix's first entry in vain, which is quicker than a branch.
             safe = {side: (places[side].get() < row.stop).select(places[side].get(), 0) for side, row in rows.items()}
@@ -104,7 +105,8 @@ class ScatterGrid(Grid):
 
     def load_strip(self) -> None:
         code, panel, count = self.code, self.y_rows(self.start, 0), self.y.note_count
-        used, zeros = Variable(code.constant("i32", 0)), code.constant(self.frame.real, 0, self.columns)
+        used = Variable(code.constant("i32", 0))
+        zeros = code.constant(self.frame.real, 0, self.columns)
         for lane, column, value in self._entries():
             with code.when(panel.lines[column] == 0):
                 used.set(used.get() + 1)

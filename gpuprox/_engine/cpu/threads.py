@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextvars import copy_context
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
@@ -22,8 +23,22 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+# The most threads for work that is given no limits of its own, or that already runs side by side.
+_most = ContextVar("most", default=2**31)
+
+
 def thread_count(limits: Limits) -> int:
-    return limits.threads or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(limits.threads or cores, _most.get())
+
+
+@contextmanager
+def at_most(count: int) -> Iterator[None]:
+    token = _most.set(count)
+    try:
+        yield
+    finally:
+        _most.reset(token)
 
 
 def run(
@@ -56,11 +71,12 @@ def run(
         return serve(0)
     helpers = []
     try:
-        for worker in range(0 if interrupt else 1, count):
-            helpers.append(_pool().submit(copy_context().run, serve, worker))
-        if not interrupt:
-            serve(0)
-            helpers = [helper for helper in helpers if not helper.cancel()]
+        with at_most(1):
+            for worker in range(0 if interrupt else 1, count):
+                helpers.append(_pool().submit(copy_context().run, serve, worker))
+            if not interrupt:
+                serve(0)
+                helpers = [helper for helper in helpers if not helper.cancel()]
         for helper in helpers:
             helper.result()
     except BaseException:

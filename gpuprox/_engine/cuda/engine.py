@@ -36,7 +36,7 @@ class Cuda(Portable):
         super().__init__(card.xp, card.device)
         self.card, self.upload, self.download = card, card.upload, card.download
 
-    def scope(self) -> Any:
+    def scope(self, threads: int | None = None) -> Any:
         return self.card.scope()
 
     def free_bytes(self) -> float:

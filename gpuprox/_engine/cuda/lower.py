@@ -66,7 +66,10 @@ class Writer:
 
     def __init__(self, program: Program, carries: bool) -> None:
         self.carries = carries
-        self.program, self.stages, self.lines, self._numbers = program, stages(program.outputs), [""], count()
+        self.program = program
+        self.stages = stages(program.outputs)
+        self.lines = [""]
+        self._numbers = count()
         self.suffix = "f" * (program.real == "float32")
         reductions = [n for stage in self.stages for n in stage]
         self.totals = {n: f"s[{k}]" for k, n in enumerate(reductions)}
@@ -99,10 +102,8 @@ class Writer:
         if n.op in REDUCTIONS:
             return self.reduce(n, known)
         if n.op == "repair":
-            doubt, result = (
-                self.value(n.args[0], known, repairs),
-                self.define("real", self.value(n.args[2], known, repairs)),
-            )
+            doubt = self.value(n.args[0], known, repairs)
+            result = self.define("real", self.value(n.args[2], known, repairs))
             self.lines.append(f"if ({doubt}) {{")
             self.lines.append(f"{result} = {self.value(n.args[1], dict(known))}; }}" if repairs else "*doubt = 1; }")
             return result
