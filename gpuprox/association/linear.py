@@ -140,7 +140,7 @@ def _with_gaps(setting: Setting, measure: Measure, x: Columns, y: Columns) -> Ar
     ranges = row_spans(engine, x.values if x.count > y.count else y.values, _PRODUCT_ROWS)
     n, products, sum_a, squares_a, sum_b, squares_b = reduce(operator.add, (sums(*span) for span in ranges))
     scatter, scatter_a, scatter_b = products - sum_a * sum_b / n, squares_a - sum_a**2 / n, squares_b - sum_b**2 / n
-    if measure is _PEARSON:
+    if measure.name == "correlation":
         result = xp.clip(scatter / xp.sqrt(scatter_a * scatter_b), min=-1, max=1)
         result = engine.with_diagonal(result, 0, 1.0) if own else result
     else:
@@ -161,7 +161,7 @@ def _products(measure: Measure, setting: Setting, x: Columns, y: Columns) -> Arr
         return _with_gaps(setting, measure, x, y)
     if _suits_kernel(setting, x):
         return _query(setting, measure, *_rows(setting, x, y), False).matrix(similarity=True)
-    return _by_products(setting, x.values, y.values, scaled=measure is _PEARSON)
+    return _by_products(setting, x.values, y.values, scaled=measure.name == "correlation")
 
 
 covariances, pearson = partial(_products, _PAIRWISE_COVARIANCE), partial(_products, _PEARSON)
