@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from gpuprox._engine import bits
 from gpuprox._engine.chunks import summarized
 from gpuprox._engine.context import Context
 from gpuprox._engine.formula import Form, formula_of
-from gpuprox._engine.graph import Program, X, Y, node
+from gpuprox._engine.graph import Program
 from gpuprox._engine.job import Job, Limits, Rows, spans
 from gpuprox._engine.measure import call, keywords
 from gpuprox._engine.notices import Notices
+from gpuprox._engine.products import product
 from gpuprox._engine.request import Request
 from gpuprox._engine.route import Route
 from gpuprox._exact import difference
@@ -58,11 +59,6 @@ def choose_types(request: Request, route: Route, arrays: tuple[Array, ...]) -> T
 
 def _is_long(array: Array) -> bool:
     return dtype_name(array) in ("int64", "uint64") and not is_sparse(array)
-
-
-@cache
-def _product(real: str) -> Program:
-    return Program((node("sum", node("multiply", X, Y)),), real, real)
 
 
 @cache
@@ -269,7 +265,7 @@ class Plan:
             with np.errstate(all="ignore"):
                 rows = call(
                     self.measure.encode,
-                    {**self.fitted, "product": self._product(limits), "engine": self.engine},
+                    {**self.fitted, "product": partial(product, self.engine, limits=limits), "engine": self.engine},
                     xp,
                     rows,
                 )
@@ -280,12 +276,3 @@ class Plan:
         return (
             rows if self.weights is None else self.xp.where(self.weights > 0, rows, self.xp.zeros_like(rows[..., :1]))
         )
-
-    def _product(self, limits: Limits) -> Any:
-        def product(rows: Array, others: Array) -> Array:
-            """rows @ others.mT. Unlike BLAS, this gives a row the same bits in any company."""
-            real = dtype_name(rows)
-            x, y = (Rows(self.engine.dense(array, real)) for array in (rows, others))
-            return self.engine.matrix(Job(_product(real), x, y, limits=limits))
-
-        return product

@@ -1,4 +1,4 @@
-"""Totals by matrix product, for gradients. Differences would hold, or compute again, a value per pair and attribute."""
+"""Matrix products by the engine's own kernel, and totals by matrix product where differences would be too slow."""
 
 from __future__ import annotations
 
@@ -6,11 +6,20 @@ from functools import cache
 from typing import Any
 
 from gpuprox._engine.evaluate import Evaluation
-from gpuprox._engine.graph import Node, Program, narrow_inputs, sides, stages
-from gpuprox._types import Array
+from gpuprox._engine.graph import Node, Program, X, Y, narrow_inputs, node, sides, stages
+from gpuprox._engine.job import Job, Limits, Rows
+from gpuprox._types import Array, dtype_name
 
 # float64 has 29 bits more than float32. A squared distance below this share of the squared norms has used them up.
 _LEAST_SHARE = 1e-7
+
+
+def product(engine: Any, rows: Array, others: Array, limits: Limits) -> Array:
+    """rows @ others.mT. Unlike BLAS, this gives a row the same bits in any company."""
+    real = dtype_name(rows)
+    program = Program((node("sum", node("multiply", X, Y)),), real, real)
+    x, y = (Rows(engine.dense(array, real)) for array in (rows, others))
+    return engine.matrix(Job(program, x, y, limits=limits))
 
 
 @cache
@@ -28,7 +37,7 @@ def factors(program: Program) -> dict[Node, tuple[Node, Node]]:
 
 
 def multiplied_totals(engine: Any, program: Program, value: Evaluation, room: float) -> bool:
-    """Make the totals known to a crossed evaluation, unless more than `room` pairs would need their differences."""
+    """For gradients: make the totals known to an evaluation, unless more than `room` pairs need their differences."""
     xp, known = engine.xp, {}
     for total, (left, right) in factors(program).items():
         x = xp.astype(value(left)[..., 0, :], xp.float64)

@@ -23,7 +23,8 @@ _MOST_FUSED_COMPONENTS = 32
 @cache
 def _projection(real: str) -> Program:
     centred = Symbol(node("x")) - Symbol(node("column", value=0))
-    return Program((node("sum", (centred * Symbol(node("y"))).node),), real, real)
+    total = Symbol(node("sum", (centred * Symbol(node("y"))).node))
+    return Program(((total - Symbol(node("y_note", value=0))).node,), real, real)
 
 
 def _signed(xp: Any, components: Array) -> Array:
@@ -93,10 +94,8 @@ class _Reduction(Transformer):
             return (rows.astype(axes.dtype) if is_sparse(rows) else xp.astype(rows, axes.dtype, copy=False)) @ axes.mT
         origin, offset = map(setting.route.enter, (self._origin, self._offset))
         if engine.fused and rows.dtype == origin.dtype == axes.dtype and len(axes) <= _MOST_FUSED_COMPONENTS:
-            x, y = (Rows(engine.dense(array, setting.real)) for array in (rows, axes))  # centred as they are read
-            scores = engine.matrix(Job(_projection(setting.real), x, y, origin))
-            scores -= xp.astype(offset @ axes.mT, axes.dtype)
-            return scores
+            x, y, rest = (engine.dense(array, setting.real) for array in (rows, axes, axes @ offset.mT))
+            return engine.matrix(Job(_projection(setting.real), Rows(x), Rows(y, rest), origin))  # centres as it reads
         centred = centring(setting, self, rows)
         return mapped(engine, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT
 
