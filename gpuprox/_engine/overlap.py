@@ -25,6 +25,15 @@ from gpuprox._engine.trace import Symbol, Symbolic, as_real, at_zero
 _LEAST_UNCANCELLED = 1 / 8  # a total below this share of its rows' own totals has lost too many digits
 
 
+def _overlap(term: Node, x_alone: Node, y_alone: Node) -> Symbol:
+    """The sum of what a term is beyond its two rows' own terms, which is 0 unless both store the column."""
+    if term.op == "square" and term.args[0].op == "subtract":
+        a, b = term.args[0].args
+        if (sides(a), sides(b)) == ({"x"}, {"y"}) and at_zero(a, X) is at_zero(b, Y) is ZERO:
+            return -2 * Symbol(node("sum", node("multiply", a, b)))
+    return Symbol(node("sum", (Symbol(term) - (Symbol(x_alone) + Symbol(y_alone))).node))
+
+
 class Rewriting:
     """Move what depends on one row into its notes, and put sums in terms of the columns that both rows store."""
 
@@ -84,7 +93,7 @@ class Rewriting:
             seen, covered = Symbol(reduction), Symbol(node("max", alone[1]))
             self.doubts.append(~((covered < own_y) | (seen >= own_y)))
             return self.xp.maximum(seen, own_y)
-        total = (own_x + own_y) + Symbol(node("sum", (Symbol(term) - (Symbol(alone[0]) + Symbol(alone[1]))).node))
+        total = (own_x + own_y) + _overlap(term, *alone)
         self.doubts.append(~(abs(total) >= _LEAST_UNCANCELLED * (abs(own_x) + abs(own_y))))
         return total
 
