@@ -17,7 +17,7 @@ from gpuprox._engine.products import factors, multiplied_totals
 from gpuprox._types import Array, Namespace, widest_float
 
 _LIVE_ARRAYS = 12  # of a block's size, at the worst moment of a long term or a sort
-_HOST_BLOCK_BYTES = 2**21  # larger blocks leave the cache
+_HOST_BLOCK_BYTES = 2**23  # larger blocks leave the cache
 
 
 class Portable:
