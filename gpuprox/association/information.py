@@ -31,6 +31,17 @@ def _presence(xp: Namespace, codes: Codes) -> Codes:
     return Codes(-xp.astype(codes.values < 0, xp.int8), 1)
 
 
+def _everywhere(setting: Setting, size: int) -> Codes:
+    return Codes(setting.xp.zeros((1, size), dtype=setting.xp.int8, device=setting.engine.device), 1)
+
+
+def _entropy(xp: Namespace, sums: Array, n: Array) -> Array:
+    """From Σ c·log c over counts that add up to n."""
+    value = xp.log(n) - sums / n
+    # Any spread at all gives more than log(n)/n, so less than this is the rounding of a constant.
+    return xp.where(value * n < 0.1, 0.0, value)
+
+
 def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> Entropies:
     xp, quiet = setting.xp, setting._replace(limits=setting.limits.quiet)
     a = encode(setting, x, bins)
@@ -40,7 +51,7 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
         has_a, has_b = _presence(xp, a), _presence(xp, b)
         n = xp.astype(has_a.values + 1, setting.wide) @ xp.astype(has_b.values + 1, setting.wide).mT
     else:
-        has_a = has_b = Codes(xp.zeros((1, size), dtype=xp.int8, device=setting.engine.device), 1)
+        has_a = has_b = _everywhere(setting, size)
         n = xp.where(
             gaps[0][:, None] | gaps[1],
             math.nan,
@@ -49,17 +60,12 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
     own_a = joint_sums(quiet, a, has_b)
     own_b = own_a.mT if b is a else joint_sums(quiet, has_a, b)
 
-    def entropy(sums: Array) -> Array:
-        value = xp.log(n) - sums / n
-        # Any spread at all gives more than log(n)/n, so less than this is the rounding of a constant.
-        return xp.where(value * n < 0.1, 0.0, value)
-
     joint = joint_sums(setting, a, b)
     joint = (joint + joint.mT) / 2 if b is a else joint
     return Entropies(
-        entropy(own_a),
-        entropy(own_b),
-        entropy(joint),
+        _entropy(xp, own_a, n),
+        _entropy(xp, own_b, n),
+        _entropy(xp, joint, n),
         lambda: xp.minimum(joint_levels(quiet, a, has_b), joint_levels(quiet, has_a, b)),
     )
 
@@ -137,11 +143,14 @@ def entropy(
     variables, unit = _read(X, None, counts, bins, nan_policy, resources), _log_of_base(base)
     variables.y = variables.x(0, 1)._replace(vector=True, categorical=[True], values=variables.x.values[:, :1])
 
-    def statistic(setting: Setting, x: Columns, y: Columns) -> Array:
+    def statistic(setting: Setting, x: Columns, _: Columns) -> Array:
         xp = setting.xp
         if counts is not None:
             return (0 - xp.sum(x_log_x(xp, _shares(setting, x.values, 0)), axis=0))[:, None] / unit
-        return _of_labels(bins, setting, x, y._replace(values=xp.zeros_like(y.values, dtype=xp.int8))).x / unit
+        codes, size = encode(setting, x, bins), x.values.shape[0]
+        n = xp.count_nonzero(codes.values >= 0, axis=1, keepdims=True)
+        n = xp.where(setting.omit | (n == size), xp.astype(n, setting.wide), math.nan)
+        return _entropy(xp, joint_sums(setting, codes, _everywhere(setting, size)), n) / unit
 
     return variables.shaped(variables.compute(statistic))
 
