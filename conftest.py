@@ -38,6 +38,7 @@ eager = _backend_fixture(EAGER)
 engine = _backend_fixture(ENGINES)
 fused = _backend_fixture(["numpy", "emulated", "cupy"])
 on_cuda = _backend_fixture(["emulated", "cupy"])
+on_cpu = _backend_fixture(["numpy", "32-byte", "16-byte"])
 gpu = _backend_fixture(["cupy"])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from backends import require
 from references import MEASURES, OPTIONS, close, sample, soergel
+from scipy import sparse
 
 import gpuprox as gp
 from gpuprox._engine import search
@@ -180,3 +181,10 @@ def test_boxes_change_nothing(name, width, kind, rng, monkeypatch):
     monkeypatch.setattr(boxes, "suits", lambda job, k: False)
     same(pruned[0], gp.knn(y, None, name, k=3))
     same(pruned[1], gp.knn(x, y, name, k=70))
+
+
+def test_screened_and_sparse_searches_at_each_vector_width(on_cpu, real, rng):
+    x, y = (rng.normal(size=(n, 21)).astype(real) for n in (60, 9000))
+    same(on_cpu.knn(x, y, k=3), by_sorting(on_cpu.cdist(x, y), 3))
+    x, y = (sparse.csr_array(rows * (rows > 0)) for rows in (x, y[:200]))
+    close(gp.knn(x, y, "cosine", k=3).distances, np.sort(gp.cdist(x.toarray(), y.toarray(), "cosine"))[:, :3], real)
