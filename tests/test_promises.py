@@ -50,6 +50,9 @@ def test_no_overflow_or_underflow(eager):
         relative(eager.cdist(x, y, "braycurtis"), 1 / 7)
         relative(eager.cdist(x, y, "hellinger"), expected("hellinger", [[3, 4]], [[4, 3]])[0, 0])
     relative(eager.cdist(single([3e38]), single([1e38]), "canberra"), 0.5)
+    if eager.name != "cupy":  # which flushes the subnormal reciprocal of such a range
+        relative(eager.pdist(single([[-3e38], [3e38], [0]]), "gower"), [1, 0.5, 0.5])
+        relative(eager.pdist(single([[-3e38], [3e38], [0]]), "seuclidean"), [2, 1, 1])
     relative(eager.cdist(single([3e38, 3e38]), single([1e38, 3e38]), "braycurtis"), 0.2)
 
 

@@ -101,3 +101,8 @@ def test_measures_that_need_dense_rows():
 def test_centring_loses_nothing(fused, w):
     x = np.array([[0.0, 1, 1, 0, 1]])
     close(run(fused, gp.cdist, x, 2**52 + x, "correlation", w=w), [[0]])
+
+
+def test_integers_that_no_float_holds_are_refused():
+    with pytest.raises(ValueError, match="cannot hold these integers"):
+        gp.pdist(sparse.csr_array(np.array([[2**60], [2**60 + 1]])), "hamming")

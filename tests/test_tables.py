@@ -187,3 +187,9 @@ def test_transforms_keep_and_match_labels():
     frame = pd.DataFrame({"a": [1.0, 0.2], "b": [0.0, 0.4]}, index=["x", "y"])
     pd.testing.assert_frame_equal(gp.combine([frame, frame.iloc[::-1, ::-1]]), frame)
     pd.testing.assert_frame_equal(gp.to_dissimilarity(frame), 1 - frame)
+
+
+def test_a_time_zone_on_one_side_only():
+    naive, zoned = (pd.DataFrame({"t": pd.to_datetime(["2020-01-01", "2020-01-02"], utc=utc)}) for utc in (False, True))
+    with pytest.raises(TypeError, match="time zone"):
+        gp.cdist(naive, zoned, "gower")

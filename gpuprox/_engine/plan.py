@@ -54,6 +54,8 @@ def choose_types(request: Request, route: Route, arrays: tuple[Array, ...]) -> T
         return Types(real, real)
     if any("float" in name for name in names):
         return Types(real, real_name(arrays, route.widest))
+    if "uint64" in names and any(name.startswith("int") for name in names):
+        raise TypeError("no dtype holds both uint64 and signed codes: convert X and Y to one dtype")
     return Types(real, "int64" if names & {"int64", "uint64"} or route.widest == "float64" else "int32")
 
 

@@ -10,6 +10,7 @@ from gpuprox._engine.measure import call
 from gpuprox._engine.notices import Notices
 from gpuprox._engine.plan import Plan
 from gpuprox._engine.request import OptionError
+from gpuprox._exact import distant_origin
 from gpuprox._inputs.arrays import as_csr
 from gpuprox._types import Array
 
@@ -23,7 +24,10 @@ class SparsePlan(Plan):
         if self.request.bits:
             raise OptionError("bits describes packed dense rows: leave it out for sparse ones")
         with self.engine.scope():
-            return as_csr(array)
+            matrix = as_csr(array)
+            if self.measure.reads != "presence" and distant_origin(self.xp, matrix.data[:, None]) is not None:
+                raise ValueError("sparse rows are read as floats, which cannot hold these integers: make them dense")
+            return matrix
 
     def is_streamed(self, array: Array) -> bool:
         return False

@@ -25,6 +25,7 @@ class Column(NamedTuple):
     codes: dict[Any, int] | None = None
     origin: Any = None  # of dates, durations and integers that no float holds
     declared_range: int | None = None
+    zoned: bool = False
 
 
 class Schema(NamedTuple):
@@ -87,6 +88,10 @@ def _looks_like_id(values: np.ndarray, column: Column) -> bool:
     )
 
 
+def _is_zoned(series: Any) -> bool:
+    return getattr(series.dtype, "time_zone", None) is not None
+
+
 def _is_huge(values: np.ndarray) -> bool:
     """Whether these are integers that no float holds."""
     return values.dtype.kind in "iu" and values.size > 0 and max(-int(values.min()), int(values.max())) > 2**53
@@ -107,7 +112,8 @@ def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
         needs = "an ordered category or enum, which declares its levels" if kind == "ordinal" else "numbers"
         raise TypeError(f"column {name!r} holds text, but to be {kind} it needs {needs}")
     if letter in "mM":
-        return Column(name, kind, None, values[0] if values.size else np.zeros((), values.dtype)[()])
+        origin = values[0] if values.size else np.zeros((), values.dtype)[()]
+        return Column(name, kind, None, origin, zoned=_is_zoned(series))
     return Column(name, kind, None, int(values.min()) if huge and kind != "asymmetric" else None)
 
 
@@ -202,6 +208,8 @@ def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema |
         if reads == "mixed" and not like and kind is None and _looks_like_id(values, column):
             advice = f"pass kinds={{{column.name!r}: 'ignore'}}, or declare its kind"
             warn(f"column {column.name!r} looks like an ID, since every row has its own value: {advice}", UserWarning)
+        if values.size and values.dtype.kind == "M" and column.origin is not None and column.zoned != _is_zoned(series):
+            raise TypeError(f"column {column.name!r} has a time zone in only one of the tables: give it one in both")
         matrix[k, present] = _numbers(values, column, argument)
         columns.append(column)
     narrow = set(frame.schema.values()) == {nw.Float32}

@@ -37,8 +37,9 @@ def _fit_variances(context: Context, *, V: Any = None) -> dict[str, Any]:
 
 
 def _by_largest_standardized(xp: Namespace, a: Array, b: Array, over: Any, *, _scale: Array) -> tuple[Array, ...]:
-    unit = over.max(xp.abs((a - b) * _scale))
-    return (a - b) / unit, xp.zeros_like(b), unit, unit
+    half = 0.5 * a - 0.5 * b  # which cannot overflow
+    unit = over.max(xp.abs(half * _scale))
+    return half / unit, xp.zeros_like(b), unit, 2 * unit
 
 
 seuclidean = Measure(

@@ -75,7 +75,7 @@ def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: An
         "_origin": origin,
         "_presence": row([kind == "asymmetric" for kind in declared]),
         # With no range, any difference at all reaches the cap.
-        "_scale": xp.where(spans > 1 / largest, 1 / xp.where(spans > 0, spans, 1.0), largest),
+        "_scale": xp.where(spans > 2 / largest, 2 / xp.where(spans > 0, spans, 1.0), largest),
         "_floor": row([0.0 if kind == "asymmetric" else -math.inf for kind in declared]),
         "_counted": row([kind != "ignore" for kind in declared]),
     }
@@ -84,7 +84,7 @@ def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: An
 
 def _encode(xp: Namespace, rows: Array, *, _origin: Array, _presence: Array) -> Array:
     rows = difference(xp, rows, _origin)
-    return xp.where(_presence, xp.abs(xp.sign(rows)), rows)
+    return xp.where(_presence, xp.abs(xp.sign(rows)), rows / 2)  # so that the whole range fits in the dtype
 
 
 def _mostly_missing(xp: Namespace, rows: Array, argument: str, *, _counted: Array) -> tuple[str, Array]:
