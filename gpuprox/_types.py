@@ -29,6 +29,11 @@ def real_name(arrays: tuple[Array, ...], widest: str = "float64") -> str:
     return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest
 
 
+def countable(xp: Namespace, values: Array) -> Array:
+    """With booleans as 0 and 1, since the standard neither sorts nor adds them."""
+    return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
+
+
 def picked(array: Array, *dropped: bool) -> Array:
     """Without those of its last axes that stand for a vector. NumPy gives a scalar if none is left."""
     if not any(dropped):

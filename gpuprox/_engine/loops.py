@@ -6,6 +6,7 @@ arguments. On a GPU a warp does each job: its `LANES` threads share the loops th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,11 @@ FIRST_ARGUMENTS = ("int64*", "int64", "int64*", "int64", "int64*")
 ZERO, ONE, LANES = np.int64(0), np.int64(1), np.int64(1)
 UNREACHABLE = np.int64(2**61)  # no cost is near it, and twice it does not wrap
 PAD = 32  # a run of this many minima is whole vectors on any processor
+
+
+def kinds_of(arguments: Sequence[Any]) -> tuple[str, ...]:
+    """The types that a body is compiled for: whole numbers, and pointers to arrays."""
+    return tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
 
 
 def lane() -> Any:

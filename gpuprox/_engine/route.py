@@ -33,7 +33,7 @@ class Route(NamedTuple):
         array = read_rows(value, argument).array if is_table(value) else as_array(value, argument)
         xp, device = self.engine.xp, self.engine.device
         if library(array) == self.library != "numpy":
-            return self.enter(array) if self.enter is not _same else array
+            return self.enter(array)
         if library(array) not in ("numpy", "cupy" if self.streams else "numpy"):
             raise TypeError(f"{argument} is a {library(array)} array, but the data is from {self.library}: convert one")
         narrow = array.dtype.itemsize == 8 and widest_float(xp, device) == xp.float32

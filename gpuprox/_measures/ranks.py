@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from gpuprox._types import Array, Namespace, widest_float
+from gpuprox._types import Array, Namespace, countable, widest_float
 
 
 def run_starts(xp: Namespace, ordered: Array) -> Array:
@@ -40,7 +40,7 @@ class Sorted(NamedTuple):
     @staticmethod
     def of(engine: Any, rows: Array) -> Sorted:
         xp = engine.xp
-        rows = xp.astype(rows, xp.uint8) if rows.dtype == xp.bool else rows
+        rows = countable(xp, rows)
         order = xp.argsort(rows, axis=-1, stable=False)
         return Sorted(order, *run_bounds(engine, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
 

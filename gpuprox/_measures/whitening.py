@@ -85,10 +85,10 @@ def from_precision(context: Context, precision: Standardized) -> Array:
     return precision.scale.mT * vectors * context.xp.sqrt(context.xp.clip(values, min=0))
 
 
-def from_covariance(context: Context, covariance: Standardized, allow_singular: bool, argument: str = "cov") -> Array:
+def from_covariance(context: Context, covariance: Standardized, allow_singular: bool) -> Array:
     """W with W·Wᵀ the inverse. A direction with no variance is given a minute one, so that leaving it counts."""
     xp = context.xp
-    values, vectors = _spectrum(context, covariance, argument)
+    values, vectors = _spectrum(context, covariance, "cov")
     flat = values <= covariance.noise
     if not allow_singular and context.holds(xp.any(flat)):
         involved = xp.any(flat & (xp.abs(vectors) > _INVOLVED), axis=-1)

@@ -14,7 +14,7 @@ from gpuprox._engine.job import Limits, ensure_room, progress_bar
 from gpuprox._engine.request import NAN_POLICIES, Resources, read_limits, refuse_others
 from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows
 from gpuprox._messages import one_of
-from gpuprox._types import Array, Namespace, dtype_name, picked, real_name, widest_float
+from gpuprox._types import Array, Namespace, countable, dtype_name, picked, real_name, widest_float
 
 
 class Columns(NamedTuple):
@@ -106,10 +106,6 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
     flags = [column.codes is not None for column in schema.columns] if schema else None
     flags = coded or flags
     return Columns(array, names, argument, single or series, value if schema and not series else None, flags)
-
-
-def countable(xp: Namespace, values: Array) -> Array:
-    return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
 
 
 def has_nan(xp: Namespace, values: Array) -> Array:

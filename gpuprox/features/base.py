@@ -15,8 +15,8 @@ from gpuprox._engine.job import Limits
 from gpuprox._inputs.arrays import Source, as_csr, is_dask, is_sparse, read_rows
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
-from gpuprox._types import Array, real_name
-from gpuprox.association.variables import Setting, countable
+from gpuprox._types import Array, countable, real_name
+from gpuprox.association.variables import Setting
 
 
 class NotFittedError(ValueError, AttributeError):

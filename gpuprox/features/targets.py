@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuprox._inputs.arrays import library
-from gpuprox._types import Array, dtype_name
+from gpuprox._types import Array, countable, dtype_name
 from gpuprox.association.counting import dense_codes
 from gpuprox.association.variables import Setting, read_columns
 
@@ -28,9 +28,7 @@ def read_target(setting: Setting, y: Any, n: int) -> tuple[Array, int | None]:
             raise ValueError("y has missing or infinite values: drop those rows")
         if bool(xp.any(values != xp.round(values))):
             return values, None
-    codes = dense_codes(
-        setting.engine, xp.astype(values, xp.uint8)[None, :] if values.dtype == xp.bool else values[None, :]
-    )[0, :]
+    codes = dense_codes(setting.engine, countable(xp, values)[None, :])[0, :]
     classes = int(xp.max(codes)) + 1
     # Whole numbers that seldom repeat are quantities.
     return (values, None) if columns.categorical != [True] and classes > max(20, n / 4) else (codes, classes)

@@ -18,6 +18,7 @@ from gpuprox._engine.cpu.schedule import MOST_WORK, step_work
 from gpuprox._engine.cpu.sparse import SparseLaunch
 from gpuprox._engine.cpu.threads import at_most
 from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
+from gpuprox._engine.loops import kinds_of
 from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
 
@@ -82,8 +83,7 @@ class Cpu(Portable):
         """Run a body of `loops` over jobs whose last column is their work. Returns one thread's scratch."""
         from gpuprox._engine.cpu.loops import compiled
 
-        kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
-        run = compiled(body, kinds)
+        run = compiled(body, kinds_of(arguments))
         given = [a if isinstance(a, int) else address(a) for a in arguments]
         spaces: dict[int, np.ndarray] = {}
         stopped = np.zeros(1, np.int64)

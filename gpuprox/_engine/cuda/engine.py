@@ -13,6 +13,7 @@ from gpuprox._engine.cuda import kernels, loops
 from gpuprox._engine.cuda.card import Card
 from gpuprox._engine.graph import SUM_BLOCK, term_cost
 from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
+from gpuprox._engine.loops import kinds_of
 from gpuprox._engine.portable import Portable
 from gpuprox._types import Array
 
@@ -152,8 +153,7 @@ class Cuda(Portable):
         self, body: Callable[..., None], jobs: np.ndarray, room: int, arguments: Sequence[Any], limits: Limits
     ) -> Array:
         """Run a body of `loops`, with a warp for each job at a time. The last column of `jobs` is its work."""
-        kinds = tuple("int64" if isinstance(a, int) else f"{a.dtype.name}*" for a in arguments)
-        source, table = loops.source(body, kinds), self.upload(jobs)
+        source, table = loops.source(body, kinds_of(arguments)), self.upload(jobs)
         warps = max(1, min(len(jobs), _MOST_WARPS, limits.memory // (16 * room)))
         scratch = self.xp.zeros(warps * room, dtype="int64", device=self.device)
         stopped = self.xp.zeros(1, dtype="int64", device=self.device)
