@@ -13,6 +13,7 @@ from gpuprox._exact import difference
 from gpuprox._measures import whitening
 from gpuprox._measures.minkowski import euclidean, sqeuclidean
 from gpuprox._measures.moments import Moments
+from gpuprox._measures.shared import range_factors
 from gpuprox._types import Array, Namespace
 
 _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
@@ -33,12 +34,22 @@ def _fit_variances(context: Context, *, V: Any = None) -> dict[str, Any]:
             f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
             f"lacks for {whitening.columns_where(xp, bad, names)}: drop constant columns, or give V"
         )
-    return {"variance": variance[..., 0, :], "_scale": 1 / deviation}
+    factors = range_factors(xp, deviation, context.real)
+    fitted = {"variance": variance[..., 0, :], "_scale": 1 / (deviation * factors)}
+    # The factors cost a multiplication for each term, so they are left out where they are all 1.
+    is_ordinary = context.holds(xp.all(factors == 1))
+    return fitted if is_ordinary else fitted | {"_factors": factors}
 
 
-def _by_largest_standardized(xp: Namespace, a: Array, b: Array, over: Any, *, _scale: Array) -> tuple[Array, ...]:
+def _standardized_square(xp: Namespace, a: Array, b: Array, *, _scale: Array, _factors: Array = 1) -> Array:
+    return ((a - b) * _factors * _scale) ** 2
+
+
+def _by_largest_standardized(
+    xp: Namespace, a: Array, b: Array, over: Any, *, _scale: Array, _factors: Array = 1
+) -> tuple[Array, ...]:
     half = 0.5 * a - 0.5 * b  # which cannot overflow
-    unit = over.max(xp.abs(half * _scale))
+    unit = over.max(xp.abs(half * _factors * _scale))
     return half / unit, xp.zeros_like(b), unit, 2 * unit
 
 
@@ -46,7 +57,7 @@ seuclidean = Measure(
     "seuclidean",
     summarize=partial(Moments.of, full=False),
     fit=_fit_variances,
-    term=lambda xp, a, b, *, _scale: ((a - b) * _scale) ** 2,
+    term=_standardized_square,
     finish=euclidean.finish,
     rescale=_by_largest_standardized,
     formula="√Σ (a − b)² / variance",

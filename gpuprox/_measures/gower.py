@@ -11,6 +11,7 @@ from gpuprox._engine.context import Context
 from gpuprox._engine.measure import SEMIMETRIC, Measure
 from gpuprox._exact import difference
 from gpuprox._measures.moments import Extremes
+from gpuprox._measures.shared import range_factors
 from gpuprox._measures.whitening import columns_where
 from gpuprox._types import Array, Namespace
 
@@ -69,22 +70,25 @@ def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: An
     if context.holds(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
         raise ValueError(f"gower needs a finite range, which is lacking for {columns_where(xp, bad, names)}")
     largest = float(xp.finfo(context.real).max)
+    factors = range_factors(xp, spans, context.real) / 2  # halved, so that no difference overflows
+    sizes = spans * factors
     fitted = {
         "kinds": dict(zip(names, declared)),
         "ranges": spans[..., 0, :],
         "_origin": origin,
+        "_factors": factors,
         "_presence": row([kind == "asymmetric" for kind in declared]),
         # With no range, any difference at all reaches the cap.
-        "_scale": xp.where(spans > 2 / largest, 2 / xp.where(spans > 0, spans, 1.0), largest),
+        "_scale": xp.where(sizes > 1 / largest, 1 / xp.where(sizes > 0, sizes, 1.0), largest),
         "_floor": row([0.0 if kind == "asymmetric" else -math.inf for kind in declared]),
         "_counted": row([kind != "ignore" for kind in declared]),
     }
     return fitted | ({"_weights": row([float(kind != "ignore") for kind in declared])} if "ignore" in declared else {})
 
 
-def _encode(xp: Namespace, rows: Array, *, _origin: Array, _presence: Array) -> Array:
+def _encode(xp: Namespace, rows: Array, *, _origin: Array, _factors: Array, _presence: Array) -> Array:
     rows = difference(xp, rows, _origin)
-    return xp.where(_presence, xp.abs(xp.sign(rows)), rows / 2)  # so that the whole range fits in the dtype
+    return xp.where(_presence, xp.abs(xp.sign(rows)), rows * _factors)
 
 
 def _mostly_missing(xp: Namespace, rows: Array, argument: str, *, _counted: Array) -> tuple[str, Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, DType, Namespace
 
 
 def ratio(xp: Namespace, part: Array, whole: Array) -> Array:
@@ -16,6 +16,20 @@ def shrink(xp: Namespace, size: Array) -> Array:
     """A factor that brings a magnitude close to 1, and is itself a normal number."""
     tiny = float(xp.finfo(size.dtype).tiny)
     return 1 / xp.clip(size, tiny, 1 / tiny)
+
+
+def range_factors(xp: Namespace, sizes: Array, dtype: DType) -> Array:
+    """Powers of two that move sizes away from the ends of the dtype's range, and 1 for the other sizes.
+
+    The reciprocal of a size near the largest float is subnormal, and CuPy and JAX flush it to zero. That of a size
+    near the smallest overflows.
+    """
+    limits = xp.finfo(dtype)
+    step = float(limits.eps)
+    ones = xp.ones_like(sizes)
+    is_tiny = (sizes > 0) & (sizes < float(limits.smallest_normal) / step)
+    factors = xp.where(is_tiny, ones / step, ones)
+    return xp.where(sizes > float(limits.max) * step, ones * step, factors)
 
 
 def by_largest_value(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
