@@ -92,7 +92,7 @@ class Frame:
         self.along = kind.lanes == 1
         self.real, self.word = KINDS[program.real], KINDS[program.word]
         self.vector = vector_lanes(program, target.vector_bytes)
-        self.code = code = Code(["i64", "i64"])
+        self.code = code = Code(["i64", "i64"], has_byte_dot=target.multiplies_bytes)
         self.job = Operands(*(code.pointers[0][k] for k in range(_OPERANDS)))
         self.step = Step(*(code.pointers[1][k] for k in range(_STEP)))
         self.scalars = Pointer((code.pointers[0] + _OPERANDS).address, "double")

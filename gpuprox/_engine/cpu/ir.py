@@ -190,7 +190,8 @@ class Variable:
 class Code:
     """One function of some pointers and then some 64-bit integers."""
 
-    def __init__(self, pointers: Sequence[str], integers: int = 0) -> None:
+    def __init__(self, pointers: Sequence[str], integers: int = 0, has_byte_dot: bool = False) -> None:
+        self.has_byte_dot = has_byte_dot  # whether the processor has an instruction for it
         self.pointers = [Pointer(Value(self, "ptr", 0, f"%p{k}"), kind) for k, kind in enumerate(pointers)]
         self.integers = [Value(self, "i64", 0, f"%n{k}") for k in range(integers)]
         self.lines: list[str] = []

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpuprox._engine.cpu.functions import apply
+from gpuprox._engine.cpu.functions import add_byte_products, apply
 from gpuprox._engine.cpu.ir import BITS, KINDS, Code, Pointer, Value, Variable
 from gpuprox._engine.graph import REDUCTIONS, SUM_BLOCK, Node, Program, is_magnitude, narrow_inputs
 
@@ -86,7 +86,7 @@ class Total:
     def add(self, operands: Sequence[Value], mask: Value | None) -> None:
         total, a, b = self.running.get(), operands[0], operands[-1]
         if self.op == "byte_dot":
-            new = total.code.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", "i32", total.lanes, total, b, a)
+            new = add_byte_products(total, a, b)
         elif self.op == "common_bits":
             new = total + (a & b).call("ctpop")
         elif self.fused:  # and nowhere else: a fused a·w − b·w is not 0 when a = b

@@ -30,8 +30,13 @@ _BYTES_PER_SURVIVOR = 128
 _SLACK = 1e-4  # for the rounding of sums, and of the exact distances themselves
 
 
+def is_faster() -> bool:
+    """It is right on any processor, but gains only where one instruction multiplies and adds bytes."""
+    return target.host().multiplies_bytes
+
+
 def suits(job: Job, k: int) -> bool:
-    if job.screen is None or job.batch or not target.host().multiplies_bytes:
+    if job.screen is None or job.batch or not is_faster():
         return False
     (n, width), m = job.x.values.shape, job.y.count
     if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 8 * _SEEN_PER_NEIGHBOUR * k):
