@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._inputs.arrays import library
 from gpuprox._types import Array
 
@@ -21,10 +22,12 @@ class _Graph:
         return self
 
     @property
+    @on_data_device
     def valid(self) -> Array:
         """A mask of the places that hold a neighbour."""
         return self.indices >= 0
 
+    @on_data_device
     def to_sparse(self) -> Any:
         """The CSR graph that scikit-learn takes as `precomputed`: SciPy's, or CuPy's for CuPy arrays.
 

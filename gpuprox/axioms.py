@@ -9,6 +9,7 @@ from typing import Any
 
 from array_api_compat import device
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.measure import Measure
 from gpuprox._inputs.arrays import detached, number_of
 from gpuprox._types import Array, Namespace
@@ -92,6 +93,7 @@ class _Checker:
         return self.tolerance / 16 * float(sizes[sizes.shape[0] // 4]) if sizes.shape[0] else 0.0
 
 
+@on_data_device
 def check_distance(D: Array, *, tolerance: float | None = None) -> Report:
     """Test a square matrix for the five axioms of a metric. `identity` takes all objects to be different.
 
@@ -125,6 +127,7 @@ def check_distance(D: Array, *, tolerance: float | None = None) -> Report:
     )
 
 
+@on_data_device
 def check_similarity(S: Array, *, tolerance: float | None = None) -> Report:
     """Test a square matrix for the axioms of a similarity, as `check_distance` does.
 

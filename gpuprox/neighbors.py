@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.measure import Measure
 from gpuprox._engine.request import Options
 from gpuprox._results import Neighbors, RadiusNeighbors
@@ -11,6 +12,7 @@ from gpuprox._types import Array
 from gpuprox.reference import borrowed
 
 
+@on_data_device
 def knn(
     X: Array, Y: Array | None = None, metric: str | Measure = "euclidean", *, k: int, **options: Unpack[Options]
 ) -> Neighbors:
@@ -25,6 +27,7 @@ def knn(
     return reference.knn(rows, k=k)
 
 
+@on_data_device
 def radius_neighbors(
     X: Array,
     Y: Array | None = None,

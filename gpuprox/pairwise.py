@@ -8,6 +8,7 @@ from typing import Unpack
 
 from array_api_compat import array_namespace, device, is_lazy_array, is_writeable_array
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.measure import Measure
 from gpuprox._engine.request import Options
 from gpuprox._inputs.arrays import as_array
@@ -15,6 +16,7 @@ from gpuprox._types import Array, picked
 from gpuprox.reference import borrowed
 
 
+@on_data_device
 def cdist(
     X: Array,
     Y: Array | None = None,
@@ -48,6 +50,7 @@ def cdist(
     return reference._matrix(rows, False, out, {})
 
 
+@on_data_device
 def similarity(
     X: Array,
     Y: Array | None = None,
@@ -65,6 +68,7 @@ def similarity(
     return reference._matrix(rows, True, out, {})
 
 
+@on_data_device
 def pdist(
     X: Array, metric: str | Measure = "euclidean", *, out: Array | None = None, **options: Unpack[Options]
 ) -> Array:
@@ -82,6 +86,7 @@ def pdist(
     return out
 
 
+@on_data_device
 def paired_distances(
     X: Array, Y: Array, metric: str | Measure = "euclidean", *, out: Array | None = None, **options: Unpack[Options]
 ) -> Array:
@@ -101,6 +106,7 @@ def paired_distances(
     return out
 
 
+@on_data_device
 def mahalanobis(X: Array, reference: Array | None = None, **options: Unpack[Options]) -> Array:
     """How far each row of `X` is from the mean of `reference`, in units of its covariance. By default that is `X`.
 
@@ -116,6 +122,7 @@ def mahalanobis(X: Array, reference: Array | None = None, **options: Unpack[Opti
     return picked(query.leave(query.from_origin()), rows.single)
 
 
+@on_data_device
 def blocks(
     X: Array, Y: Array | None = None, metric: str | Measure = "euclidean", **options: Unpack[Options]
 ) -> Iterator[tuple[slice, slice, Array]]:
@@ -128,6 +135,7 @@ def blocks(
     return reference.blocks(rows)
 
 
+@on_data_device
 def squareform(D: Array) -> Array:
     """Turn the result of `pdist` into a square matrix, or a symmetric matrix with a zero diagonal into that form.
 

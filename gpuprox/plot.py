@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
 from gpuprox._messages import optional
 from gpuprox._results import to_host
@@ -49,6 +50,7 @@ def _downsampled(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray, most
     return np.array(lines)
 
 
+@on_data_device
 def heatmap(
     P: Array, ax: Any = None, *, labels: Sequence[Any] | None = None, cluster: bool = False, max_size: int = 1000
 ) -> Any:
@@ -89,6 +91,7 @@ def heatmap(
     return ax
 
 
+@on_data_device
 def mic_grid(x: Array, y: Array, ax: Any = None, **options: Any) -> Any:
     """A scatter plot of two variables under the grid that gives their MIC. It takes the options of `mine`.
 

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuprox._engine import route
+from gpuprox._engine.devices import data_device, on_data_device
 from gpuprox._engine.measure import Measure
 from gpuprox._engine.plan import Plan, choose_types
 from gpuprox._engine.query import Query
@@ -37,6 +38,7 @@ class Reference:
 
     _source: Source
 
+    @on_data_device
     def __init__(self, Y: Array, metric: str | Measure = "euclidean", **options: Unpack[Options]) -> None:
         self._read(Y, metric, {name: snapshot(value) for name, value in options.items()}, "Y")
         self._source = self._source._replace(array=snapshot(self._source.array))
@@ -69,10 +71,16 @@ class Reference:
         return f"<Reference of shape {tuple(self._source.array.shape)} under {self.measure.name}>"
 
     @property
+    def _device_array(self) -> Array | None:
+        """For `data_device`. There are none yet while `__init__` is entered."""
+        return self._source.array if "_source" in vars(self) else None
+
+    @property
     def measure(self) -> Measure:
         return self._request.measure
 
     @property
+    @on_data_device
     def fitted(self) -> dict[str, Any]:
         plan = self._query(None, {})[0].plan
         leave = plan.engine.download if plan.route.streams else plan.route.leave
@@ -123,19 +131,32 @@ class Reference:
             return out
         return picked(query.leave(query.matrix(similarity)), *singles)
 
+    @on_data_device
     def cdist(self, X: Array | None = None, *, out: Array | None = None, **resources: Unpack[Resources]) -> Array:
         """The dissimilarity of each row of `X` to each row of the reference. See `gpuprox.cdist`."""
         return self._matrix(X, False, out, resources)
 
+    @on_data_device
     def similarity(self, X: Array | None = None, *, out: Array | None = None, **resources: Unpack[Resources]) -> Array:
         """The similarity of each row of `X` to each row of the reference. See `gpuprox.similarity`."""
         return self._matrix(X, True, out, resources)
 
+    @on_data_device
     def blocks(self, X: Array | None = None, **resources: Unpack[Resources]) -> Iterator[tuple[slice, slice, Array]]:
         """The matrix of `cdist`, a block at a time. See `gpuprox.blocks`."""
         query = self._query(X, resources)[0]
-        return ((rows, columns, query.leave(block)) for rows, columns, block in query.blocks())
+        return self._each_on_device((rows, columns, query.leave(block)) for rows, columns, block in query.blocks())
 
+    def _each_on_device(self, steps: Iterator[Any]) -> Iterator[Any]:
+        """The device is not kept current while the caller's own code runs."""
+        while True:
+            with data_device(self):
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+
+    @on_data_device
     def knn(self, X: Array | None = None, *, k: int, **resources: Unpack[Resources]) -> Neighbors:
         """The `k` nearest rows of the reference. See `gpuprox.knn`."""
         if count_of(k, "k") > (size := self._source.array.shape[-2]):
@@ -146,6 +167,7 @@ class Reference:
             parts = [query.leave(part) for part in marked_empty(search.home, *search.nearest(int(k)))]
         return Neighbors(*(part[..., 0, :] if x.single else part for part in parts))._of(size, X is None)
 
+    @on_data_device
     def radius_neighbors(
         self,
         X: Array | None = None,

@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec
 import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._exact import around_nan
 from gpuprox._inputs.arrays import as_array, is_table, number_of, read_rows
 from gpuprox._messages import one_of
@@ -77,6 +78,7 @@ def _aligned(parts: Sequence[Any]) -> list[Any]:
     ]
 
 
+@on_data_device
 @_keeps_labels
 def rescale(P: Array, low: float | None = None, high: float | None = None) -> Array:
     """Map [low, high] linearly onto [0, 1]. By default they are the least and greatest finite values.
@@ -96,6 +98,7 @@ def rescale(P: Array, low: float | None = None, high: float | None = None) -> Ar
         return around_nan(xp, lambda values: (values / 2 - least / 2) / xp.where(span == 0, 1.0, span), P)
 
 
+@on_data_device
 @_keeps_labels
 def squash(D: Array) -> Array:
     """Map distances onto [0, 1] by d / (1 + d), which keeps a metric a metric.
@@ -117,6 +120,7 @@ _TO_SIMILARITY: dict[str, Callable[..., Array]] = {
 }
 
 
+@on_data_device
 @_keeps_labels
 def to_similarity(D: Array, method: Literal["reciprocal", "negate", "exp", "linear"] = "reciprocal") -> Array:
     """Similarities from distances: 1 / (1 + d), −d, exp(−d), or 1 − `rescale(d)`.
@@ -144,6 +148,7 @@ _TO_DISSIMILARITY: dict[str, tuple[Callable[..., Array], float, float]] = {
 }
 
 
+@on_data_device
 @_keeps_labels
 def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "chord"] = "complement") -> Array:
     """Dissimilarities from similarities: 1 − s, −s, −log s, or √(2 − 2s), which makes cosines a metric.
@@ -160,6 +165,7 @@ def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "c
         return function(xp, S)
 
 
+@on_data_device
 @_keeps_labels
 def symmetrize(P: Array) -> Array:
     """The mean of a square matrix and its transpose.
@@ -172,6 +178,7 @@ def symmetrize(P: Array) -> Array:
     return half + half.mT
 
 
+@on_data_device
 def combine(similarities: Sequence[Array] | Array, w: Sequence[float] | Array | None = None) -> Array:
     """The weighted mean of several similarities of the same shape. NaN drops out of both sums.
 

@@ -31,7 +31,8 @@ def summarized(route: Route, summarize: Callable[..., Any], array: Array) -> Any
 
     def summary(span: tuple[int, int]) -> Any:
         rows = array[span[0] : span[1]].toarray() if is_sparse(array) else array[..., span[0] : span[1], :]
-        return summarize(engine.xp, engine.dense(engine.upload(rows) if route.streams else rows, dtype_name(rows)))
+        rows = engine.upload(rows) if route.streams else rows
+        return summarize(engine.xp, engine.dense(rows, dtype_name(rows)))
 
     # A full covariance is as large as the width squared, which takes as many rows to pay for.
     least = min(array.shape[-1], 1024) if getattr(summarize, "keywords", {}).get("full") else 1

@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import is_dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from gpuprox._engine import route
 from gpuprox._engine.chunks import summarized
+from gpuprox._engine.devices import data_device, on_data_device
 from gpuprox._engine.job import Found, Limits
 from gpuprox._engine.plan import Plan, choose_types
 from gpuprox._engine.query import Query, batch_of
@@ -50,8 +52,15 @@ def in_a_tree(combine: Callable[[Sequence[Any]], Any], parts: Sequence[Any]) -> 
     return parts[0]
 
 
+def _added(parts: Sequence[Any]) -> Any:
+    """The sum of arrays, or of summaries that hold arrays."""
+    arrays = vars(parts[0]).values() if is_dataclass(parts[0]) else parts
+    with data_device(*arrays):
+        return reduce(operator.add, parts)
+
+
 def total(parts: Sequence[Any]) -> Any:
-    return in_a_tree(partial(reduce, operator.add), parts)
+    return in_a_tree(_added, parts)
 
 
 def lazy(value: Any, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
@@ -85,6 +94,7 @@ class _Setup:
         return query
 
 
+@on_data_device
 def _matrix(similarity: bool, setup: _Setup, *block: Any) -> Array:
     return setup.query(*block).matrix(similarity)
 
@@ -145,6 +155,7 @@ def _engine_of(array: Array) -> Any:
     return route.choose({"X": array}).engine
 
 
+@on_data_device
 def _searched(
     method: str, thresholds: tuple[Any, ...], size: int | None, setup: _Setup, *block: Any
 ) -> tuple[Array, ...]:
@@ -154,10 +165,12 @@ def _searched(
     return distances, indices + j, *starts
 
 
+@on_data_device
 def _nearest_of(k: int, parts: Sequence[Best]) -> Best:
     return merged(_engine_of(parts[0][0]).xp, parts, k)
 
 
+@on_data_device
 def _lists_of(most: int | None, parts: Sequence[Lists]) -> Lists:
     engine, count = _engine_of(parts[0][0]), parts[0][2].shape[0] - 1
 

@@ -256,7 +256,7 @@ class Plan:
     def convert(self, rows: Array, limits: Limits, shifts: bool = False) -> Array:
         xp, request, (real, word, packed, _) = self.xp, self.request, self.types
         if packed:
-            return bits.words(xp, rows, request.bits, getattr(xp, word), int(word[-2:]))
+            return self.engine.dense(bits.words(xp, rows, request.bits, getattr(xp, word), int(word[-2:])), word)
         if request.bits:
             rows = bits.unpacked(xp, rows, request.bits, self.engine.device)
         elif shifts:

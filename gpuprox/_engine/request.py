@@ -124,6 +124,6 @@ def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
         count_of(given["bits"], "bits") if "bits" in given else None,
         policy,
         real_option(given.get("dtype")),
-        None if device in (None, "cpu") else str(device),
-        read_limits(given, Limits() if device in (None, "cpu") else Limits(_STREAMING_MEMORY)),
+        None if device is None else str(device),
+        read_limits(given, Limits() if str(device) in ("None", "cpu") else Limits(_STREAMING_MEMORY)),
     )

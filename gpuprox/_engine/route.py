@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._inputs.arrays import as_array, is_array, is_sparse, is_table, library, read_rows
+from gpuprox._engine.devices import gpu_number
+from gpuprox._inputs.arrays import as_array, is_array, is_sparse, is_table, is_traced, library, read_rows
 from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
-_HOST, _CUDA = 1, 2  # DLPack's device types
+_DLPACK_HOST = 1
 
 
 def _same(array: Array) -> Array:
@@ -81,21 +82,13 @@ def _borrowed_route(xp: Namespace, device: Any, name: str, widest: str, engine: 
         return engine.xp.from_dlpack(xp.astype(array, xp.float32) if dtype_name(array) == "bfloat16" else array)
 
     def leave(array: Array) -> Array:
-        if engine.xp is not np:
-            return xp.from_dlpack(array)
+        if not engine.on_host:
+            from gpuprox._engine.cuda import interop
+
+            return interop.to_torch(array) if name == "torch" else interop.to_jax(array)
         return xp.asarray(array if array.flags.writeable else array.copy(), device=device)
 
     return Route(engine, enter, leave, widest, name)
-
-
-def _traced(array: Array) -> bool:
-    """Whether an array stands for values that cannot be read."""
-    if library(array) == "jax":
-        return isinstance(array, sys.modules["jax"].core.Tracer)
-    torch = sys.modules.get("torch") if library(array) == "torch" else None
-    return bool(
-        torch and (array.is_meta or torch.compiler.is_compiling() or torch.func.debug_unwrap(array) is not array)
-    )
 
 
 def _check_together(arrays: Mapping[str, Array], property_of: Callable[[Array], Any], what: str) -> None:
@@ -114,17 +107,28 @@ def choose(arrays: Mapping[str, Array], options: Iterable[Any] = (), device: str
     first = next(iter(arrays.values()))
     name = library(first)
     if name == "numpy":
-        if device is None:
+        if device in (None, "cpu"):
             return cpu_route()
         if any(map(is_sparse, arrays.values())):
             raise ValueError("device='cuda' streams dense rows: for sparse ones, pass CuPy sparse matrices")
-        return Route(cuda_engine(int(device[5:]) if ":" in device else None), streams=True)
-    if name == "cupy":
-        _check_together(arrays, lambda array: (array.data if is_sparse(array) else array).device, "device")
-        return Route(cuda_engine((first.data if is_sparse(first) else first).device.id), library=name)
+        return Route(cuda_engine(int(device[5:]) if device != "cuda" and device else None), streams=True)
     if device is not None:
-        raise ValueError(f"device={device!r} is for NumPy arrays and tables: {name} arrays are measured where they are")
+        _check_already_on(device, first)
+    if name == "cupy":
+        _check_together(arrays, gpu_number, "device")
+        return Route(cuda_engine(gpu_number(first)), library=name)
     return _foreign_route(arrays, [*arrays.values(), *filter(is_array, options)], name)
+
+
+def _check_already_on(device: str, array: Array) -> None:
+    """Only host data is moved. Other arrays are measured where they are."""
+    number = gpu_number(array)
+    if device not in (["cpu"] if number is None else ["cuda", f"cuda:{number}"]):
+        place = "" if number is None else f" on 'cuda:{number}'"
+        raise ValueError(
+            f"device={device!r} moves only NumPy arrays and tables, but the data is a {library(array)} array{place}: "
+            "leave out device, or move the data first"
+        )
 
 
 def _foreign_route(arrays: Mapping[str, Array], everything: list[Array], name: str) -> Route:
@@ -132,14 +136,16 @@ def _foreign_route(arrays: Mapping[str, Array], everything: list[Array], name: s
 
     first = next(iter(arrays.values()))
     xp = array_namespace(first)
-    if any(map(_traced, everything)):
+    if any(map(is_traced, everything)):
         return _portable_route.__wrapped__(xp, device(first) if name == "torch" else None, name, False, False, True)
     _check_together(arrays, device, "device")
     where = device(first)
     gradients = any(getattr(array, "requires_grad", False) for array in everything)
     gradients = gradients and sys.modules["torch"].is_grad_enabled()
-    kind, number = first.__dlpack_device__() if name != "jax" or len(first.devices()) == 1 else (0, 0)
-    if name in ("torch", "jax") and not gradients and (kind == _HOST or (kind == _CUDA and find_spec("cupy"))):
-        engine = cpu_route().engine if kind == _HOST else cuda_engine(number)
+    number = gpu_number(first)
+    is_sharded = name == "jax" and len(first.devices()) > 1
+    on_host = number is None and not is_sharded and first.__dlpack_device__()[0] == _DLPACK_HOST
+    if name in ("torch", "jax") and not gradients and (on_host or number is not None):
+        engine = cpu_route().engine if on_host else cuda_engine(number)
         return _borrowed_route(xp, where, name, _widest(xp, where), engine)
-    return _portable_route(xp, where, name, kind == _HOST, True, gradients)
+    return _portable_route(xp, where, name, on_host, True, gradients)

@@ -23,11 +23,10 @@ class SparsePlan(Plan):
             )
         if self.request.bits:
             raise OptionError("bits describes packed dense rows: leave it out for sparse ones")
-        with self.engine.scope():
-            matrix = as_csr(array)
-            if self.measure.reads != "presence" and distant_origin(self.xp, matrix.data[:, None]) is not None:
-                raise ValueError("sparse rows are read as floats, which cannot hold these integers: make them dense")
-            return matrix
+        matrix = as_csr(array)
+        if self.measure.reads != "presence" and distant_origin(self.xp, matrix.data[:, None]) is not None:
+            raise ValueError("sparse rows are read as floats, which cannot hold these integers: make them dense")
+        return matrix
 
     def is_streamed(self, array: Array) -> bool:
         return False

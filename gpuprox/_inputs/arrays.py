@@ -54,6 +54,17 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array_namespace__") or library(value) in ("numpy", "torch", "cupy", "dask")
 
 
+def is_traced(array: Array) -> bool:
+    """Whether an array stands for values that cannot be read."""
+    name = library(array)
+    if name == "jax":
+        return isinstance(array, sys.modules["jax"].core.Tracer)
+    if name != "torch":
+        return False
+    torch = sys.modules["torch"]
+    return array.is_meta or torch.compiler.is_compiling() or torch.func.debug_unwrap(array) is not array
+
+
 def is_table(value: Any) -> bool:
     """Whether this is a frame of pandas, Polars, Arrow or the like, without importing anything for an array."""
     return not isinstance(value, np.ndarray) and hasattr(type(value), "columns")
@@ -82,9 +93,27 @@ def as_numpy(value: Any, argument: str) -> np.ndarray:
     return array if array.dtype.isnative or is_mapped(array) else array.astype(array.dtype.newbyteorder("="))
 
 
+def stacked(value: Any, argument: str) -> Any:
+    """A list of another library's arrays as one array of that library. Anything else is returned as it is."""
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if first is value or library(first) == "numpy" or not is_array(first) or is_sparse(first):
+        return value
+    from array_api_compat import array_namespace, device
+
+    items = [stacked(item, argument) for item in value]
+    if any(library(item) != library(first) or device(item) != device(first) for item in items):
+        raise TypeError(f"{argument} is a list of arrays, which must all have one library and device")
+    if len({tuple(item.shape) for item in items}) > 1:
+        raise ValueError(f"{argument} must have rows of equal length")
+    return array_namespace(first).stack(items)
+
+
 def as_array(value: Any, argument: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
+    value = stacked(value, argument)
     array = value if is_array(value) and not isinstance(value, np.ndarray | np.generic) else as_numpy(value, argument)
     name = dtype_name(array)
     if library(array) == "torch" and "sparse" in str(getattr(array, "layout", "")):
@@ -143,8 +172,7 @@ def detached(array: Array) -> Array:
 def snapshot(value: Any) -> Any:
     """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
     if library(value) == "cupy":
-        with (value.data if is_sparse(value) else value).device:
-            return value.copy()
+        return value.copy()
     if is_sparse(value) or (isinstance(value, np.ndarray) and not is_mapped(value)):
         return value.copy()
     if library(value) == "torch" and not value.requires_grad:

@@ -11,6 +11,7 @@ from array_api_compat import array_namespace
 
 from gpuprox._engine import route
 from gpuprox._engine.dask import as_blocks, lazy, per_task, pieces, summary_of, task, total
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import Limits
 from gpuprox._inputs.arrays import as_array
 from gpuprox._measures.moments import Moments
@@ -19,6 +20,7 @@ from gpuprox.association.linear import column_moments, from_products, standardiz
 from gpuprox.association.variables import Columns, Statistic, Variables, computed
 
 
+@on_data_device
 def _block(
     statistic: Statistic, x: Columns, y: Columns | None, nan_policy: str, limits: Limits, a: Array, b: Array
 ) -> Array:
@@ -43,12 +45,14 @@ def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
     return da.block([[block(i, j) for j in ys] for i in xs])
 
 
+@on_data_device
 def _product(own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     x, y = as_array(x, "X"), as_array(y, "Y")
     with np.errstate(all="ignore"):
         return standardized_product(route.choose({"X": x}).engine, x, x if own else y, of_x, of_y)
 
 
+@on_data_device
 def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, of_y: Moments) -> Array:
     xp = array_namespace(products)
     if scaled:

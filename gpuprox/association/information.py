@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Unpack
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.request import NanPolicy, Resources
 from gpuprox._inputs.arrays import count_of, number_of
 from gpuprox._measures.whitening import columns_where
@@ -123,6 +124,7 @@ def _between(finish: Any, X: Any, Y: Any, counts: Any, bins: int | None, nan_pol
     return picked(variables.compute(partial(_finished, _of_table, finish)), True, True)
 
 
+@on_data_device
 def entropy(
     X: Array | None = None,
     *,
@@ -155,6 +157,7 @@ def entropy(
     return variables.shaped(variables.compute(statistic))
 
 
+@on_data_device
 def joint_entropy(
     X: Array | None = None,
     Y: Array | None = None,
@@ -180,6 +183,7 @@ def _shared(xp: Namespace, h: Entropies) -> Array:
     return xp.minimum(xp.clip((h.x + h.y) - h.joint, min=0), xp.minimum(h.x, h.y))
 
 
+@on_data_device
 def conditional_entropy(
     X: Array | None = None,
     Y: Array | None = None,
@@ -219,6 +223,7 @@ def information_statistic(*, bins: int | None = None, normalize: str | None = No
     return partial(_finished, partial(_of_labels, bins), partial(_information, normalize, _log_of_base(base)))
 
 
+@on_data_device
 def mutual_information(
     X: Array | None = None,
     Y: Array | None = None,

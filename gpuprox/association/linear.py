@@ -13,6 +13,7 @@ from array_api_compat import device
 
 from gpuprox._engine.chunks import mapped, row_spans, summarized
 from gpuprox._engine.context import Context
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import spans
 from gpuprox._engine.measure import Measure
 from gpuprox._engine.plan import Plan, Types
@@ -252,6 +253,7 @@ def _linear(variables: Variables, statistic: Any, scaled: bool | None) -> Array:
     return variables.shaped(variables.compute(statistic))
 
 
+@on_data_device
 def covariance(
     X: Array, Y: Array | None = None, *, nan_policy: NanPolicy = "propagate", **resources: Unpack[Resources]
 ) -> Array:
@@ -267,6 +269,7 @@ def covariance(
     return _linear(Variables(X, Y, nan_policy, resources, batches=True), covariances, False)
 
 
+@on_data_device
 def correlation(
     X: Array,
     Y: Array | None = None,
@@ -296,6 +299,7 @@ def _precisions(allow_singular: bool, setting: Setting, x: Columns, _: Columns) 
     return xp.where(setting.omit | (moments.count == x.values.shape[-2]), (inverse + inverse.mT) / 2, math.nan)
 
 
+@on_data_device
 def inverse_covariance(X: Array, *, allow_singular: bool = False, nan_policy: NanPolicy = "propagate") -> Array:
     """The inverse of `covariance(X)`, factored in the widest float on the data's device.
 

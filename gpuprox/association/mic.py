@@ -10,6 +10,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import spans
 from gpuprox._engine.request import NanPolicy, Resources
 from gpuprox._measures.ranks import Sorted
@@ -120,6 +121,7 @@ def mine_statistic(name: str, *, alpha: float = 0.6, c: float = 15, estimator: s
     return partial(_one_statistic, Parameters(alpha, c, estimator).checked(), name)
 
 
+@on_data_device
 def mic(
     X: Array,
     Y: Array | None = None,
@@ -147,6 +149,7 @@ def mic(
     return variables.shaped(variables.compute(statistic))
 
 
+@on_data_device
 def mine(
     X: Array,
     Y: Array | None = None,

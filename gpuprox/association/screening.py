@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import progress_bar, spans
 from gpuprox._engine.measure import keywords
 from gpuprox._engine.request import NanPolicy, Resources, refuse_others
@@ -119,6 +120,7 @@ def _screen(
     return [*found, *(xp.asarray(values[:top].astype(setting.real), device=setting.engine.device) for values in (p, q))]
 
 
+@on_data_device
 def top_pairs(
     X: Array,
     Y: Array | None = None,

@@ -12,7 +12,7 @@ import numpy as np
 from gpuprox._engine import route
 from gpuprox._engine.job import Limits, ensure_room, progress_bar
 from gpuprox._engine.request import NAN_POLICIES, Resources, read_limits, refuse_others
-from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows
+from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows, stacked
 from gpuprox._messages import one_of
 from gpuprox._types import Array, Namespace, countable, dtype_name, picked, real_name, widest_float
 
@@ -67,9 +67,11 @@ def _is_missing(item: Any) -> bool:
     return item is None or not (isinstance(same := item == item, bool | np.bool_) and same)
 
 
-def _as_labels(value: Any) -> tuple[np.ndarray, list[bool]] | None:
+def _as_labels(value: Any, argument: str) -> tuple[np.ndarray, list[bool]] | None:
     """Text, dates or objects in a list or NumPy array, as numbers, and which columns are now codes."""
-    if is_table(value) or hasattr(value, "to_frame") or (is_array(value) and not isinstance(value, np.ndarray)):
+    if is_table(value) or hasattr(value, "to_frame"):
+        return None
+    if is_array(value := stacked(value, argument)) and not isinstance(value, np.ndarray):
         return None
     array = np.asarray(value)
     if array.dtype.kind not in "OSUTMm" or array.ndim not in (1, 2):
@@ -95,7 +97,7 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
         raise TypeError(
             f"{argument} is sparse: make it dense, or measure between the rows of {argument}.T with similarity"
         )
-    codes, coded = (reads == "labels" and _as_labels(value)) or (None, None)
+    codes, coded = (reads == "labels" and _as_labels(value, argument)) or (None, None)
     series = hasattr(value, "to_frame") and not is_table(value)
     array, single, schema = read_rows(
         value.to_frame() if series else value if codes is None else codes, argument, reads

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpuprox._engine import route
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import Limits
 from gpuprox._inputs.arrays import Source, as_csr, is_dask, is_sparse, read_rows
 from gpuprox._messages import one_of
@@ -60,12 +61,13 @@ class Transformer:
             raise TypeError(f"{type(self).__name__} does not take sparse rows: make them dense, or use TruncatedSVD")
         return source
 
+    @on_data_device
     def fit(self, X: Array, y: Array | None = None) -> Self:
         source = self._read(X)
         setting, rows = entered(source.array)
         if not rows.shape[0]:
             raise ValueError("X has no rows to fit on")
-        with setting.engine.scope(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             fitted = self._fit(
                 setting._replace(names=source.schema.names if source.schema else range(rows.shape[1])), rows, y
             )
@@ -108,9 +110,10 @@ class Transformer:
                 f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {width} features as input"
             )
         setting, rows = entered(array, self._like)
-        with setting.engine.scope(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             return setting.route.leave(function(setting, rows))
 
+    @on_data_device
     def transform(self, X: Array) -> Array:
         result = self._apply(self._transform, X)
         library = getattr(self, "_sklearn_output_config", {}).get("transform")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_lazy_array
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._inputs.arrays import is_table, number_of, read_rows
 from gpuprox._messages import listed, one_of
 from gpuprox._types import Array
@@ -66,6 +67,7 @@ def _made(kind: str, names: Sequence[Any], columns: list[Array], numbers: list[f
     return result
 
 
+@on_data_device
 def construct(X: Array, operations: Sequence[str | tuple[Any, ...]]) -> Array:
     """`X` with a new column for each operation. A table stays a table, and its new columns are named.
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from gpuprox._engine.chunks import mapped
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.graph import Program, node
 from gpuprox._engine.job import Job, Rows
 from gpuprox._engine.trace import Symbol
@@ -99,6 +100,7 @@ class _Reduction(Transformer):
         centred = centring(setting, self, rows)
         return mapped(engine, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT
 
+    @on_data_device
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, scores: Array) -> Array:
             axes = self._axes(setting, True)

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from gpuprox._engine.chunks import mapped, summarized
+from gpuprox._engine.devices import on_data_device
 from gpuprox._exact import around_nan, difference
 from gpuprox._inputs.arrays import count_of
 from gpuprox._measures.moments import Extremes, Moments
@@ -69,6 +70,7 @@ class _Scaler(Transformer):
 
         return mapped(setting.engine, scaled, rows)
 
+    @on_data_device
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, rows: Array) -> Array:
             xp = setting.xp

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._inputs.arrays import as_array, count_of, is_table
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
@@ -94,6 +95,7 @@ def _embedded(model: Any, width: int, k: int) -> list[int]:
     return np.argsort(-sizes, kind="stable")[:k].tolist()
 
 
+@on_data_device
 def select(
     X: Array,
     y: Array,
@@ -124,7 +126,7 @@ def select(
     data = Labelled(X, y)
     if count_of(k, "k") > data.width:
         raise ValueError(f"k must be at most the {data.width} columns of X, got {k}")
-    with data.engine.scope(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         if method == "filter":
             chosen = _filter(data, k, score or "mutual_information")
         elif method == "embedded":

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gpuprox._engine.chunks import mapped
+from gpuprox._engine.devices import on_data_device
 from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
 from gpuprox._messages import one_of
 from gpuprox._types import Array, Namespace
@@ -26,10 +27,8 @@ def _coefficients(transform: Callable[[Namespace, Array], Array], X: Array, k: i
     xp, length = setting.xp, rows.shape[-1]
     if count_of(length if k is None else k, "the length of the rows" if k is None else "k") > length:
         raise ValueError(f"k must be at most the rows' length of {length}, got {k}")
-    with setting.engine.scope():
-        result = mapped(
-            setting.engine, lambda part: transform(xp, xp.astype(part, getattr(xp, setting.real)))[..., :k], rows
-        )
+    real = getattr(xp, setting.real)
+    result = mapped(setting.engine, lambda part: transform(xp, xp.astype(part, real))[..., :k], rows)
     return setting.route.leave(result[0, :] if source.single else result)
 
 
@@ -42,6 +41,7 @@ def _fourier(xp: Namespace, rows: Array) -> Array:
     return xp.astype(xp.concat(parts[: 3 - length % 2], axis=-1), rows.dtype, copy=False)
 
 
+@on_data_device
 def fourier(X: Array, k: int | None = None) -> Array:
     """Each row's constant term, then its cosine and sine of one cycle, of two, and so on.
 
@@ -73,6 +73,7 @@ def _wavelet(taps: list[float], xp: Namespace, rows: Array) -> Array:
     return xp.concat([rows, *details], axis=-1)
 
 
+@on_data_device
 def wavelet(
     X: Array, name: Literal["haar", "daubechies4", "db1", "db2", "db3", "db4"] = "haar", k: int | None = None
 ) -> Array:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from gpuprox._engine.devices import on_data_device
 from gpuprox._engine.job import spans
 from gpuprox._inputs.arrays import count_of
 from gpuprox._messages import one_of
@@ -42,6 +43,7 @@ def _relief(data: Labelled, neighbors: int) -> Array:
     return sum(share(own, others) * differences(own, others) for own in groups for others in groups) / data.n
 
 
+@on_data_device
 def attribute_weights(
     X: Array, y: Array, method: Literal["relieff", "mutual_information"] = "relieff", *, neighbors: int = 10
 ) -> Array:
@@ -56,7 +58,7 @@ def attribute_weights(
     """
     one_of("method", method, ("relieff", "mutual_information"))
     data = Labelled(X, y)
-    with data.engine.scope(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         xp = data.xp
         merit = xp.clip(
             _relief(data, count_of(neighbors, "neighbors")) if method == "relieff" else data.scorer(method)[0], min=0

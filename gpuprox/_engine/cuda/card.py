@@ -1,4 +1,4 @@
-"""All that touches a real GPU: memory, streams and launches. Tests put a stand-in here."""
+"""One GPU: its memory, its streams, and compiling and launching kernels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import cupy
 import cupyx
 import numpy as np
 
+from gpuprox._engine.cuda import interop
 from gpuprox._types import Array
 
 # Contraction would fuse a·w − b·w, which then is not 0 when a = b.
@@ -18,41 +19,56 @@ COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 @lru_cache(maxsize=512)
-def _raw_kernel(source: str) -> Any:
-    return cupy.RawKernel(source, "kernel", COMPILER_OPTIONS)
+def _compiled(source: str, number: int) -> Any:
+    """For the current GPU, whose number this is. `cupy.RawKernel` would flush float32 subnormals to zero."""
+    binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILER_OPTIONS, cache_in_memory=True)
+    module = cupy.cuda.Module()
+    module.load(binary)
+    return module.get_function("kernel")
+
+
+def _device_dtype(dtype: np.dtype) -> np.dtype:
+    """The nearest dtype that a GPU has: in native byte order, and no wider than float64."""
+    return np.dtype("float64") if dtype.itemsize > 8 else dtype.newbyteorder("=")
+
+
+def checked_number(number: int | None) -> int:
+    """The number of a GPU that exists. By default, the current one."""
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"CuPy finds no usable GPU: install NVIDIA's driver, or leave out device ({error})"
+        ) from error
+    if number is None:
+        return cupy.cuda.runtime.getDevice()
+    if number >= count:
+        present = ", ".join(f"'cuda:{k}'" for k in range(count))
+        raise ValueError(f"device is 'cuda:{number}', but this process has only {present}")
+    return number
 
 
 class Card:
     def __init__(self, number: int) -> None:
-        from array_api_compat import cupy as xp
-
-        self.xp, self.device = xp, cupy.cuda.Device(number)
-
-    @staticmethod
-    def current() -> int:
-        try:
-            return cupy.cuda.runtime.getDevice()
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"CuPy finds no usable GPU: install NVIDIA's driver, or leave out device ({error})"
-            ) from error
+        self.device = cupy.cuda.Device(number)
 
     def scope(self) -> Any:
         return cupy.cuda.Device(self.device.id)
 
     def free_bytes(self) -> int:
         with self.scope():
-            return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+            return cupy.cuda.runtime.memGetInfo()[0] + interop.pooled_bytes()
 
     def launch(self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any]) -> None:
         """On the current stream. Arguments are arrays and 64-bit integers."""
-        _raw_kernel(source)(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments))
+        kernel = _compiled(source, self.device.id)
+        kernel(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments))
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
     def upload(self, array: np.ndarray) -> Array:
-        return cupy.asarray(np.ascontiguousarray(array))
+        return cupy.asarray(np.ascontiguousarray(array, _device_dtype(array.dtype)))
 
     def download(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
@@ -63,7 +79,7 @@ class Card:
 
         def copy(piece: np.ndarray, array: Array, free: Any) -> Array:
             with self.scope():
-                staged = cupyx.empty_pinned(piece.shape, piece.dtype)
+                staged = cupyx.empty_pinned(array.shape, array.dtype)
                 staged[...] = piece
                 stream.wait_event(free)  # the pool may have given memory that earlier kernels still read
                 array.set(staged, stream)
@@ -73,7 +89,7 @@ class Card:
         with ThreadPoolExecutor(1) as copier:
             pending = []
             for piece in pieces:
-                array = cupy.empty(piece.shape, piece.dtype)
+                array = cupy.empty(piece.shape, _device_dtype(piece.dtype))
                 pending.append(copier.submit(copy, piece, array, cupy.cuda.get_current_stream().record()))
                 if len(pending) > 1:
                     yield pending.pop(0).result()

@@ -1,4 +1,4 @@
-"""Run jobs on a GPU. Grids of pairs go to the tiled kernel; work on single rows is left to array operations."""
+"""Run jobs on a GPU."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._engine.cuda import kernels, loops
-from gpuprox._engine.cuda.card import Card
+from gpuprox._engine.cuda import kernels, loops, namespace
+from gpuprox._engine.cuda.card import Card, checked_number
 from gpuprox._engine.graph import SUM_BLOCK, term_cost
 from gpuprox._engine.job import NO_SKIP, Csr, Found, Job, Limits, Rows, Tally, spans, spans_of_work
 from gpuprox._engine.loops import kinds_of
@@ -30,11 +30,15 @@ def _length(rows: Rows) -> float:
     return 64 * rows.values.data.size / rows.count if isinstance(rows.values, Csr) else rows.values.shape[-1]
 
 
+def _carries(job: Job) -> bool:
+    return job.x.values.shape[-1] > _LONGEST_PLAIN_SUM[job.program.real]
+
+
 class Cuda(Portable):
     fused = True
 
-    def __init__(self, card: Any) -> None:
-        super().__init__(card.xp, card.device)
+    def __init__(self, card: Card) -> None:
+        super().__init__(namespace, card.device)
         self.card, self.upload, self.download = card, card.upload, card.download
 
     def scope(self, threads: int | None = None) -> Any:
@@ -47,7 +51,10 @@ class Cuda(Portable):
         return self.card.uploads(pieces)
 
     def dense(self, array: Array, word: str) -> Array:
-        return self.xp.ascontiguousarray(array, dtype=word)
+        array = self.xp.ascontiguousarray(array, dtype=word)
+        if array.data.ptr % array.itemsize:  # as for packed bytes, viewed as words
+            return array.view("uint8").copy().view(word)
+        return array
 
     def _kernel(self, job: Job, sink: int) -> tuple[kernels.Kernel, list[Array]]:
         """The kernel for a job, and its first arguments."""
@@ -56,19 +63,37 @@ class Cuda(Portable):
                 array for rows in (job.x.values, job.y.values) for array in (rows.data, rows.columns, rows.starts)
             ]
             return kernels.merging(job.program, sink), arrays
-        carries = job.x.values.shape[-1] > _LONGEST_PLAIN_SUM[job.program.real]
+        return kernels.tiled(job.program, sink, _carries(job)), self._dense_rows(job)
+
+    def _dense_rows(self, job: Job) -> list[Array]:
         x, y = job.x.contiguous(self.xp), job.y.contiguous(self.xp)
-        return kernels.tiled(job.program, sink, carries), [x.values, y.values, x.notes, y.notes]
+        return [x.values, y.values, x.notes, y.notes]
+
+    def _shared_operands(self, job: Job) -> tuple[Array, Array]:
+        """The scalars, and for each batch of the result those of x and y, the start of its columns, and itself."""
+        with np.errstate(over="ignore"):
+            scalars = np.array([*job.scalars, 0], job.program.real)
+        column_size = 0 if job.columns is None else math.prod(job.columns.shape[-2:])
+        owners = np.column_stack([job.owners() * [1, 1, column_size], np.arange(math.prod(job.batch))])
+        return self.upload(scalars), self.upload(owners)
+
+    def _run_list(self, job: Job, kernel: kernels.Kernel, out: Array, count: int, i: Array, j: Array) -> Array:
+        """A kernel over `count` pairs or rows in each batch."""
+        total = count * math.prod(job.batch)
+        if total:
+            scalars, owners = self._shared_operands(job)
+            arrays = [*self._dense_rows(job), job.columns, scalars, owners, out, i, j]
+            sizes = [job.x.count, job.y.count, job.x.values.shape[-1], count, total]
+            arguments = [*(0 if array is None else array for array in arrays), *sizes]
+            self.card.launch(kernel.source, (-(-total // kernel.rows), 1, 1), kernels.THREADS, arguments)
+        return out
 
     def _run(self, job: Job, sink: int, out: Array, special: int, found: Array = None, bounds: Array = None) -> None:
         n, m, width, batches = job.x.count, job.y.count, job.x.values.shape[-1], math.prod(job.batch)
         if not n * m * batches:
             return
         kernel, rows = self._kernel(job, sink)
-        with np.errstate(over="ignore"):
-            scalars = self.upload(np.array([*job.scalars, 0], job.program.real))
-        column_size = 0 if job.columns is None else math.prod(job.columns.shape[-2:])
-        owners = self.upload(np.column_stack([job.owners() * [1, 1, column_size], np.arange(batches)]))
+        scalars, owners = self._shared_operands(job)
         tiles = _LAUNCH_WORK / (kernel.rows * m * (_length(job.y) * term_cost(job.program.outputs) + 1))
         row_spans = spans(n, kernel.rows * max(1, int(min(tiles, _LARGEST_GRID))))
         batch_spans = spans(batches, min(tiles * kernel.rows / max(n, kernel.rows), _LARGEST_GRID))
@@ -100,7 +125,9 @@ class Cuda(Portable):
 
     def pairs(self, job: Job, i: Array | None = None, j: Array | None = None) -> Array:
         if not isinstance(job.x.values, Csr):
-            return super().pairs(job, i, j)
+            count = job.x.count if i is None else i.shape[0]
+            kernel = kernels.listed(job.program, _carries(job), i is not None)
+            return self._run_list(job, kernel, self._empty((*job.batch, count), job.program.real), count, i, j)
         out = self._empty((job.x.count,), job.program.real)
         self._run(job._replace(x=job.x(0, 1)), kernels.PAIRED, out, 0)
         return out
@@ -164,8 +191,10 @@ class Cuda(Portable):
         return scratch[:room]
 
     def rows(self, job: Job) -> Rows:
-        result = super().rows(job)
-        return result.contiguous(self.xp)
+        gives_values = job.program.outputs[0].wide
+        out = self._empty((*job.batch, job.x.count, job.x.values.shape[-1] if gives_values else 1), job.program.real)
+        self._run_list(job, kernels.row_wise(job.program), out, job.x.count, None, None)
+        return Rows(out) if gives_values else Rows(job.x.values, out)
 
 
 @cache
@@ -174,5 +203,4 @@ def _engine(number: int) -> Cuda:
 
 
 def engine_on(number: int | None) -> Cuda:
-    current = Card.current()
-    return _engine(current if number is None else number)
+    return _engine(checked_number(number))

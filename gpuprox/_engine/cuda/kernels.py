@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cupyx import jit
 
-from gpuprox._engine.cuda.lower import MergeWriter, Writer
+from gpuprox._engine.cuda.lower import WARP, MergeWriter, RowWriter, Writer
 from gpuprox._engine.cuda.transpile import Call, device_function, registers, source_of
 from gpuprox._engine.graph import SUM_BLOCK, Program, term_cost
 
@@ -17,8 +17,8 @@ MATRIX, CONDENSED, WITHIN, PAIRED = range(4)
 _DEPTH = 16  # attributes in shared memory at a time
 _PADDING = 4  # keeps rows of shared memory aligned, and on different banks
 
-operands, claim = Call("operands", "operands"), Call("claim", "int64")
-begin, add_term, carry, close_sums = map(Call, ("begin", "add_term", "carry", "close_sums"))
+operands, claim, divide = Call("operands", "operands"), Call("claim", "int64"), Call("divide", "int64")
+begin, add_term, carry, close_sums, map_row = map(Call, ("begin", "add_term", "carry", "close_sums", "map_row"))
 
 
 class Kernel(NamedTuple):
@@ -155,6 +155,52 @@ def tiled(program: Program, sink: int, carries: bool) -> Kernel:
 
     types = parameters(program, *[f"{program.word}*"] * 2, *[f"{program.real}*"] * 2)
     return Kernel(source_of(kernel, types, writer.functions()), side, side)
+
+
+def _list_parameters(program: Program) -> list[str]:
+    words, reals = f"{program.word}*", f"{program.real}*"
+    return [words, words, *[reals] * 4, "int64*", reals, "int64*", "int64*", *["int64"] * 5]
+
+
+@lru_cache(maxsize=512)
+def listed(program: Program, carries: bool, has_indices: bool) -> Kernel:
+    """A thread for each pair of a list. It adds terms in the order of the tiled kernel, and so gives the same bits."""
+    whole_pair = Call("whole_pair", program.real)
+
+    def kernel(
+        x: Any, y: Any, x_notes: Any, y_notes: Any, columns: Any, scalars: Any, owners: Any,
+        out: Any, x_index: Any, y_index: Any, n: Any, m: Any, width: Any, count: Any, total: Any,
+    ) -> None:  # fmt: skip
+        place = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)
+        if place < total:
+            batch = divide(place, count)
+            own_batch = owners + 4 * batch
+            i = place - batch * count
+            j = i
+            if has_indices:
+                j = y_index[i]
+                i = x_index[i]
+            o = operands(x, y, x_notes, y_notes, columns + own_batch[2], scalars, width)
+            out[place] = whole_pair(o, own_batch[0] * n + i, own_batch[1] * m + j)
+
+    return Kernel(source_of(kernel, _list_parameters(program), Writer(program, carries).functions()), THREADS, 1)
+
+
+@lru_cache(maxsize=512)
+def row_wise(program: Program) -> Kernel:
+    """A warp for each row of x, which it maps to new values or to a note."""
+
+    def kernel(
+        x: Any, y: Any, x_notes: Any, y_notes: Any, columns: Any, scalars: Any, owners: Any,
+        out: Any, x_index: Any, y_index: Any, n: Any, m: Any, width: Any, count: Any, total: Any,
+    ) -> None:  # fmt: skip
+        place = divide(np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x), np.int64(WARP))
+        if place < total:
+            own_batch = owners + 4 * divide(place, count)
+            map_row(operands(x, y, x_notes, y_notes, columns + own_batch[2], scalars, width), place, out)
+
+    source = source_of(kernel, _list_parameters(program), RowWriter(program, True).functions())
+    return Kernel(source, THREADS // WARP, 1)
 
 
 @lru_cache(maxsize=512)

@@ -55,6 +55,13 @@ __device__ inline real greatest(real a, real b) {
   return a > b || a != a ? a : b;
 }"""
 
+# CuPy's own operations take a subnormal for 0. A result must compare there as it does here.
+_FLUSHED = """
+__device__ inline real flushed(real value) {
+  return sizeof(real) == 4 && fabsf(value) < 1.17549435e-38f ? 0 : value;
+}"""
+WARP = 32
+
 Known = dict[Node, str]
 
 
@@ -161,19 +168,25 @@ class Writer:
             "#define UNBOUNDED real(__int_as_float(0x7f800000))",
             "#define NOT_A_NUMBER real(__int_as_float(0x7fc00000))",
             _GREATEST,
+            _FLUSHED,
+            "__device__ inline long long divide(long long a, long long b) { return a / b; }",
             "__device__ inline void move_sum(real &block, real &carried) { real after = carried + block;",
             f"block = fabs{self.suffix}(after) < UNBOUNDED ? block - (after - carried) : 0; carried = after; }}",
             "__device__ inline long long claim(long long *n) { return atomicAdd((unsigned long long *)n, 1ull); }",
         ]
 
-    def functions(self) -> str:
-        say, output = self.lines.append, self.program.outputs[0]
-        self.lines += self.preamble()
+    def declare_operands(self) -> None:
+        say = self.lines.append
         say("struct Operands { word *x, *y; real *x_notes, *y_notes, *columns, *scalars; long long width; };")
         say(
             "__device__ inline Operands operands(word *x, word *y, real *p, real *q, real *c, real *s, long long width)"
         )
         say("{ return {x, y, p, q, c, s, width}; }")
+
+    def functions(self) -> str:
+        say, output = self.lines.append, self.program.outputs[0]
+        self.lines += self.preamble()
+        self.declare_operands()
         carried, totals = self.carried, self.totals
         self._by_stage(
             "begin", "", lambda n, _: say(f"{totals[n]} = {carried[n] + ' = 0' if n in carried else self._start(n)};")
@@ -184,13 +197,41 @@ class Writer:
             "add_term", f", {_PAIR}, long long k, word a, word b", lambda n, known: self.add(n, totals[n], known)
         )
         say(f"__device__ inline real finish(slot *s, {_PAIR}, int *doubt) {{")
-        say(f"return {self.value(output, dict(totals), repairs=False)}; }}")
+        say(f"return flushed({self.value(output, dict(totals), repairs=False)}); }}")
         self.whole_pair()
         return "\n".join(self.lines)
 
     def whole_pair(self) -> None:
         self.lines.append(f"__device__ inline real whole_pair({_PAIR}) {{")
-        self.lines.append(f"return {self.value(self.program.outputs[0], {})}; }}")
+        self.lines.append(f"return flushed({self.value(self.program.outputs[0], {})}); }}")
+
+
+class RowWriter(Writer):
+    """For one row, whose attributes the lanes of a warp share."""
+
+    loop = f"""for (long long step = 0, k = threadIdx.x % {WARP}; k < o.width; step++, k += {WARP}) {{
+        word a = o.x[i * o.width + k], b = a;"""
+
+    def reduce(self, n: Node, known: Known) -> str:
+        total = super().reduce(n, known)
+        other = f"__shfl_xor_sync(0xffffffff, {total}, distance)"
+        merged = f"greatest({total}, {other})" if n.op == "max" else f"{total} + {other}"
+        self.lines.append(f"for (int distance = {WARP // 2}; distance; distance /= 2) {total} = {merged};")
+        return total
+
+    def functions(self) -> str:
+        output, known = self.program.outputs[0], {}  # type: ignore[var-annotated]
+        self.lines += self.preamble()
+        self.declare_operands()
+        self.lines.append("__device__ inline void map_row(const Operands &o, long long i, real *out) {")
+        if output.wide:
+            for narrow in narrow_inputs([output]):
+                self.value(narrow, known)
+            self.lines.append(self.loop)
+            self.lines.append(f"out[i * o.width + k] = {self.value(output, known)}; }} }}")
+        else:
+            self.lines.append(f"if (threadIdx.x % {WARP} == 0) out[i] = {self.value(output, known)}; }}")
+        return "\n".join(self.lines)
 
 
 class MergeWriter(Writer):
