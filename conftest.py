@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,33 +14,98 @@ sys.path.insert(0, str(Path(__file__).parent / "tests"))
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_ENABLE_X64", "1")
 
-from backends import BACKENDS, EAGER, ENGINES, open_backend
+import gpusim
+from backends import BACKENDS, EAGER, ENGINES, GPUS, has_card, open_backend
+
+# Each of these fixtures runs a test once on each of its backends.
+FIXTURES = {
+    "each": BACKENDS,
+    "eager": EAGER,
+    "engine": ENGINES,
+    "fused": ["numpy", "cupy"],
+    "on_cpu": ["numpy", "32-byte", "16-byte"],
+    "gpu": ["cupy"],
+}
+MISSING_GPU = pytest.StashKey()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail rather than skip when there is no GPU")
+    parser.addoption("--require-gpu", action="store_true", help="stop if there is no card, rather than simulate one")
+
+
+def pytest_configure(config):
+    config.stash[MISSING_GPU] = None
+    if has_card():
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError("--require-gpu: CuPy finds no GPU")
+    config.stash[MISSING_GPU] = gpusim.unavailable()
+    if not config.stash[MISSING_GPU]:
+        gpusim.install()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    missing = config.stash[MISSING_GPU]
+    place = "in the simulator" if gpusim.installed() else "on a card"
+    terminalreporter.line(f"GPU tests cannot run: {missing}" if missing else f"GPU tests run {place}")
+
+
+def pytest_generate_tests(metafunc):
+    for fixture in FIXTURES.keys() & metafunc.fixturenames:
+        names = FIXTURES[fixture]
+        if metafunc.definition.get_closest_marker("second_gpu"):
+            names = [*names, "second-gpu"]
+        parameters = [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPUS)) for name in names]
+        metafunc.parametrize(fixture, parameters, indirect=True)
+
+
+def _backend_fixture():
+    @pytest.fixture
+    def fixture(request, monkeypatch):
+        return open_backend(request.param, monkeypatch, request.config.stash[MISSING_GPU])
+
+    return fixture
+
+
+each, eager, engine, fused, on_cpu, gpu = (_backend_fixture() for _ in FIXTURES)
+
+
+@pytest.fixture
+def simulator():
+    """For what only the simulator can show."""
+    if not gpusim.installed():
+        pytest.skip("the simulator is not in use")
+    return gpusim
+
+
+@pytest.fixture
+def card():
+    """For what only a real card can show."""
+    if gpusim.installed():
+        pytest.skip("this needs a real card")
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """`spy(owner, name)` gives a list of the calls of that function from then on, each with arguments and result."""
+
+    def watch(owner, name):
+        calls, original = [], getattr(owner, name)
+
+        def recorded(*arguments, **options):
+            result = original(*arguments, **options)
+            calls.append(SimpleNamespace(arguments=arguments, result=result))
+            return result
+
+        monkeypatch.setattr(owner, name, recorded)
+        return calls
+
+    return watch
 
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(gp=gp, np=np)
-
-
-def _backend_fixture(names):
-    @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "cupy")) for name in names])
-    def fixture(request, monkeypatch):
-        return open_backend(request.param, monkeypatch, request.config.getoption("--require-gpu"))
-
-    return fixture
-
-
-each = _backend_fixture(BACKENDS)
-eager = _backend_fixture(EAGER)
-engine = _backend_fixture(ENGINES)
-fused = _backend_fixture(["numpy", "emulated", "cupy"])
-on_cuda = _backend_fixture(["emulated", "cupy"])
-on_cpu = _backend_fixture(["numpy", "32-byte", "16-byte"])
-gpu = _backend_fixture(["cupy"])
 
 
 @pytest.fixture

@@ -2,21 +2,22 @@
 
 import importlib
 import os
-import shutil
-from functools import cache, partial
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import gpuprox as gp
-from gpuprox._engine import route
 from gpuprox._engine.cpu import target
 from gpuprox._inputs.arrays import library
 from gpuprox._results import to_host
 
-ENGINES = ["numpy", "strict", "emulated", "cupy"]
+ENGINES = ["numpy", "strict", "cupy"]
 EAGER = [*ENGINES, "torch", "torch-grad", "jax"]
 BACKENDS = [*EAGER, "jit", "32-byte", "16-byte"]
+GPUS = ["cupy", "second-gpu"]
 
 
 def require(name):
@@ -54,24 +55,43 @@ class Backend:
         return to_host(result)
 
 
-@cache
-def emulated_engine():
-    from emulation import EmulatedCard
+def has_card():
+    """Asked in another process, since the simulator must be in place before CuPy is imported."""
+    count_devices = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
+    return subprocess.run([sys.executable, "-c", count_devices], capture_output=True).returncode == 0
 
-    from gpuprox._engine.cuda.engine import Cuda
 
-    return Cuda(EmulatedCard())
+def _gpu(name, missing):
+    """The data is on the first GPU or the second, while the first stays current."""
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no GPU, and no simulator: {missing}")
+    import cupy
+
+    number = int(name == "second-gpu")
+    if number >= cupy.cuda.runtime.getDeviceCount():
+        pytest.skip("this machine has one GPU")
+
+    def asarray(array):
+        with cupy.cuda.Device(number):
+            return cupy.asarray(array)
+
+    return Backend(name, asarray)
 
 
 def _narrower(name, monkeypatch):
     host = target.host()
-    dropped = ("+avx512", "+avx10") if name == "32-byte" else ("+avx", "+fma", "+f16c", "+vaes", "+vpclmul", "+sha512")
+    dropped = (
+        ("+avx512", "+avx10", "+avxvnni")
+        if name == "32-byte"
+        else ("+avx", "+fma", "+f16c", "+vaes", "+vpclmul", "+sha512")
+    )
     features = ",".join("-" + f[1:] if f.startswith(dropped) else f for f in host.features.split(","))
     monkeypatch.setattr(target, "host", lambda: target.Target(host.cpu, features))
     return Backend(name)
 
 
-def open_backend(name, monkeypatch, require_gpu):
+def open_backend(name, monkeypatch, missing_gpu=None):
+    """`missing_gpu` is the reason why CuPy cannot run, if there is one."""
     if name.endswith("byte"):
         return _narrower(name, monkeypatch)
     if name == "strict":
@@ -83,18 +103,6 @@ def open_backend(name, monkeypatch, require_gpu):
     if name in ("jax", "jit"):
         jax = require("jax")
         return Backend(name, jax.numpy.asarray, jax.jit if name == "jit" else None)
-    if name == "emulated":
-        require("cupy")
-        if not shutil.which("g++") and not os.environ.get("CI"):
-            pytest.skip("the emulated GPU needs g++")
-        monkeypatch.setattr(route, "cpu_route", lambda: route.Route(emulated_engine()))
-        monkeypatch.setattr(route, "cuda_engine", lambda _: emulated_engine())
-    if name == "cupy":
-        try:
-            import cupy
-
-            cupy.zeros(1)
-        except (ImportError, RuntimeError) as error:
-            (pytest.fail if require_gpu else pytest.skip)(f"no GPU: {type(error).__name__}")
-        return Backend(name, cupy.asarray)
+    if name in GPUS:
+        return _gpu(name, missing_gpu)
     return Backend(name)

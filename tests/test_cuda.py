@@ -1,22 +1,28 @@
-"""The generated kernels compile for real cards, and what only a real card can show."""
+"""The generated kernels compile for real cards, and inputs that trouble a GPU alone."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import emulated_engine, open_backend, require
+from backends import require
 from references import MEASURES, OPTIONS, close, sample
-from scipy import sparse
+from test_neighbors import by_sorting, same
 
 import gpuprox as gp
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(gpu, monkeypatch):
     """The sources of the kernels that a test launches."""
-    open_backend("emulated", monkeypatch, False)
-    emulated_engine().card.sources.clear()
-    return emulated_engine().card.sources
+    from gpuprox._engine.cuda.card import Card
+
+    sources, launch = set(), Card.launch
+    monkeypatch.setattr(Card, "launch", lambda self, source, *rest: sources.add(source) or launch(self, source, *rest))
+    return sources
 
 
 def check_compiles(sources, doubles=True):
@@ -25,16 +31,17 @@ def check_compiles(sources, doubles=True):
     for source in sources:
         for card in ("sm_80", "sm_90"):
             program = nvrtc.createProgram(source, "kernel.cu", [], [])
-            nvrtc.compileProgram(program, [*options, "-ftz=true", f"-arch={card}", "--ptxas-options=-v", "--no-cache"])
+            nvrtc.compileProgram(program, [*options, f"-arch={card}", "--ptxas-options=-v", "--no-cache"])
             assert set(re.findall(r"(\d+) bytes spill", nvrtc.getProgramLog(program))) == {"0"}
             assert doubles or not re.search(r"\.f64", nvrtc.getPTX(program).decode())
 
 
 @pytest.mark.parametrize("name", MEASURES)
-def test_every_measure_compiles(launched, name, real, rng):
-    x = sample(rng, name, 14, real=real)
+def test_every_measure_compiles(gpu, launched, name, real, rng):
+    x = gpu.asarray(sample(rng, name, 14, real=real))
     reference = gp.Reference(x, name, **OPTIONS.get(name, {}))
-    launched.clear()  # whitening is in float64 by design
+    if "mahalanobis" in name:
+        launched.clear()  # whitening is in float64 by design
     reference.cdist()
     # CUDA's own sine reduces very large angles in double precision.
     check_compiles(launched, doubles=real == "float64" or name == "haversine")
@@ -43,41 +50,76 @@ def test_every_measure_compiles(launched, name, real, rng):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: gp.cdist(np.tile(x, 20)),
+        lambda x: gp.cdist(x.repeat(20, axis=1)),
         lambda x: gp.pdist(x, w=np.arange(11)),
+        lambda x: gp.paired_distances(x, x),
         lambda x: gp.radius_neighbors(x, None, "cosine", min_similarity=0.5),
         lambda x: gp.cdist(x, None, "correlation", nan_policy="omit"),
         lambda x: gp.cdist(x > 0, None, "hamming", dtype=x.dtype),
-        lambda x: gp.cdist(sparse.csr_array(x), None, "cosine"),
+        lambda x: gp.cdist(require("cupyx.scipy.sparse").csr_matrix(x), None, "cosine"),
     ],
 )
-def test_other_kernels_compile(launched, call, real, rng):
-    call(sample(rng, "cosine", 5, real=real))
+def test_other_kernels_compile(gpu, launched, call, real, rng):
+    call(gpu.asarray(sample(rng, "cosine", 5, real=real)))
     check_compiles(launched, doubles=real == "float64")
 
 
-def test_statistics_compile(launched, rng):
-    gp.mic(rng.random((20, 2))), gp.mutual_information(rng.integers(0, 3, (20, 2)))
+def test_statistics_compile(gpu, launched, rng):
+    gpu.mic(rng.random((20, 2))), gpu.mutual_information(rng.integers(0, 3, (20, 2)))
     check_compiles(launched)
 
 
-def test_a_matrix_past_two_billion_entries(gpu):
+def test_a_matrix_past_two_billion_entries(gpu, card):
     x = gpu.asarray(np.arange(65_537, dtype="float32")[:, None])
     assert gp.cdist(x[:46_341], None, "cityblock")[-1, -3:].get().tolist() == [2, 1, 0]
     assert gp.pdist(x, "cityblock")[-3:].get().tolist() == [1, 2, 1]
 
 
 def test_another_stream_and_fortran_order(gpu, rng):
-    cupy, x = require("cupy"), rng.random((3000, 70), "float32")
+    cupy, x = require("cupy"), rng.random((300, 70), "float32")
     with cupy.cuda.Stream(non_blocking=True):
         rows = cupy.asfortranarray(cupy.asarray(x)) * 2
         close(gp.cdist(rows).get(), 2 * gp.cdist(x), "float32")
 
 
-def test_torch_tensors_on_the_card(gpu, rng):
-    torch, x = require("torch"), rng.random((300, 70), "float32")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    got = gp.cdist(torch.asarray(x, device="cuda"))
-    assert got.is_cuda
-    close(got.cpu().numpy(), gp.cdist(x), "float32")
+@pytest.mark.parametrize("offset", [1, 4])
+def test_packed_bits_at_any_byte_offset(gpu, offset, real, rng):
+    packed = rng.integers(0, 256, offset + 9 * 16, dtype="uint8")
+    rows, options = gpu.asarray(packed)[offset:].reshape(9, 16), {"bits": 128, "dtype": real}
+    close(gp.pdist(rows, "jaccard", **options).get(), gp.pdist(rows.get(), "jaccard", **options), real)
+
+
+@pytest.mark.filterwarnings("ignore:cosine is NaN")
+@pytest.mark.parametrize(("name", "undefined"), [("cosine", 0), ("euclidean", -np.nan), ("cityblock", -np.nan)])
+def test_many_undefined_rows_hide_no_neighbour(gpu, name, undefined, real, rng):
+    """They leave NaN among the best of the first columns. With its sign bit set, CuPy 14.2 would sort it first."""
+    x, y = (rng.normal(size=(n, 3)).astype(real) for n in (4, 700))
+    y[2:600] = undefined
+    same(gpu.knn(x, y, name, k=5), by_sorting(gpu.cdist(x, y, name), 5))
+
+
+def test_searches_agree_with_a_matrix_of_subnormal_size(gpu, rng):
+    x, y = (np.float32(1e-19 * rng.normal(size=(n, 2))) for n in (4, 700))
+    same(gpu.knn(x, y, "sqeuclidean", k=5), by_sorting(gpu.cdist(x, y, "sqeuclidean"), 5))
+
+
+def run_python(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)
+
+
+def test_the_self_check(gpu):
+    simulator = ["-m", "gpusim", "gpuprox"] if require("gpusim").installed() else ["-m", "gpuprox"]
+    assert re.search(r"CuPy +agrees", run_python(*simulator).stdout)
+
+
+def test_the_extra_brings_cudas_libraries(gpu):
+    """A machine may have a driver and nothing else."""
+    if not os.environ.get("CI"):
+        pytest.skip("outside CI, CuPy may rely on a toolkit of the system")
+    script = """
+from cuda.pathfinder import load_nvidia_dynamic_lib
+for name in ("nvrtc", "cublas", "cusolver", "cusparse", "cufft"):
+    print(load_nvidia_dynamic_lib(name).abs_path)"""
+    paths = run_python("-c", script).stdout.split()
+    assert len(paths) == 5 and all(Path(path).is_relative_to(sys.prefix) for path in paths)

@@ -28,6 +28,7 @@ from gpuprox.features import (
     construct,
     fourier,
     select,
+    spectra,
     wavelet,
 )
 
@@ -80,12 +81,14 @@ def test_pca_centres_before_it_multiplies(eager):
     close(eager.home(pca.components_), np.eye(2), "float32")
 
 
-def test_a_few_components_of_a_large_matrix(real, rng):
+def test_a_few_components_of_a_large_matrix(real, rng, spy):
+    iterations = spy(spectra.Dense, "_by_iteration")
     x = (rng.normal(size=(900, 850)) * np.linspace(1, 3, 850) ** 3 + 100).astype(real)
     ours, theirs = PCA(3).fit(x), decomposition.PCA(3, svd_solver="full").fit(x.astype(float))
     close(ours.explained_variance_, theirs.explained_variance_, real)
     np.testing.assert_allclose(ours.components_, theirs.components_, atol=1e-3 if real == "float32" else 1e-8)
     assert (PCA(3).fit(x).components_ == ours.components_).all()
+    assert len(iterations) == 2
 
 
 @pytest.mark.parametrize("shape", [(90, 30), (30, 90)])

@@ -38,6 +38,7 @@ def test_missing_values(eager, levels, rng):
     assert np.isnan(eager.mutual_information(x)).sum() == 80
 
 
+@pytest.mark.second_gpu
 def test_small_workspace(fused, rng):
     x = rng.integers(0, 5, (70, 12))
     close(fused.mutual_information(x, base=np.e, memory=9000), by_loop(x, x))

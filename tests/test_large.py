@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from backends import require
 from references import OPTIONS, close, sample
 from test_neighbors import same
 
 import gpuprox as gp
 from gpuprox._engine import route
+from gpuprox._engine.query import Query
 
 NAMES = ["euclidean", "cosine", "jaccard", "mahalanobis", "gower"]
 
@@ -22,11 +24,13 @@ def mapped(folder, array):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_memory_mapped_input_and_output(name, rng, tmp_path):
+def test_memory_mapped_input_and_output(name, rng, tmp_path, spy):
+    splits = spy(Query, "_piece_spans")
     x, y = sample(rng, name, 90), sample(rng, name, 200)
-    disk, small = mapped(tmp_path, y), {"memory": 30_000}
+    disk, small = mapped(tmp_path, y), {"memory": 16_000}
     out = np.memmap(tmp_path / "out", float, "w+", shape=(90, 200))
     same([gp.cdist(x, disk, name, out=out, **small)], [gp.cdist(x, y, name)])
+    assert len(splits[0].result) > 1
     same([gp.pdist(disk, name, **small)], [gp.pdist(y, name)])
     same([gp.paired_distances(y[::-1], disk, name, **small)], [gp.paired_distances(y[::-1], y, name)])
     same(gp.knn(disk, None, name, k=50, **small), gp.knn(y, None, name, k=50))
@@ -37,18 +41,34 @@ def test_memory_mapped_input_and_output(name, rng, tmp_path):
     )
 
 
-@pytest.mark.parametrize("memory", [30_000, None])
+@pytest.mark.parametrize("memory", [16_000, None])
 @pytest.mark.parametrize("name", NAMES)
-def test_streaming_through_the_gpu(on_cuda, name, memory, rng):
-    x, y, options = sample(rng, name, 40), sample(rng, name, 70), {"device": "cuda", "memory": memory}
+def test_streaming_through_the_gpu(gpu, name, memory, rng):
+    x, y, options = sample(rng, name, 50), sample(rng, name, 70), {"device": "cuda", "memory": memory}
     matrix = gp.cdist(x, y, name, **options)
     assert isinstance(matrix, np.ndarray)
     close(matrix, gp.cdist(x, y, name))
     close(gp.pdist(y, name, **options), gp.pdist(y, name))
-    close(gp.paired_distances(x, y[:40], name, **options), gp.paired_distances(x, y[:40], name))
+    close(gp.paired_distances(x, y[:50], name, **options), gp.paired_distances(x, y[:50], name))
     close(gp.Reference(y, name, **options).knn(x, k=3).distances, np.sort(matrix)[:, :3])
     radius = np.median(matrix)
     assert gp.radius_neighbors(x, y, name, radius=radius, **options).indptr[-1] == (matrix <= radius).sum()
+
+
+@pytest.mark.second_gpu
+@pytest.mark.parametrize("dtype", ["float32", ">f8", ">i4", "longdouble"])
+def test_pieces_are_copied_ahead_through_pinned_memory(gpu, dtype, rng, tmp_path, monkeypatch):
+    cupyx, pinned = require("cupyx"), []
+    empty_pinned = cupyx.empty_pinned
+    monkeypatch.setattr(cupyx, "empty_pinned", lambda shape, dtype: pinned.append(shape) or empty_pinned(shape, dtype))
+    y = (99 * rng.random((900, 7))).astype(dtype)
+    disk, device = mapped(tmp_path, y), f"cuda:{gpu.asarray(np.zeros(1)).device.id}"
+    found = gp.knn(y[:5], disk, "seuclidean", k=3, device=device, memory=80_000)
+    assert len(pinned) >= 4 and sum(rows for rows, _ in pinned) == 900
+    answer = gp.knn(y[:5], y, "seuclidean", k=3)
+    close(found.distances, answer.distances, found.distances.dtype.name)
+    assert (found.indices == answer.indices).all()
+    close(gp.cdist(y[:5], disk, device=device), gp.cdist(y[:5], y), found.distances.dtype.name)
 
 
 def test_without_cupy_the_message_names_the_extra(monkeypatch):

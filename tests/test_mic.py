@@ -17,6 +17,7 @@ def near(got, answer):
 
 
 @pytest.mark.parametrize("case", stored_cases("mic.json"))
+@pytest.mark.second_gpu
 def test_minepy(engine, case):
     x, y = (engine.asarray(np.array(case[name], float)) for name in "xy")
     for estimator in ("approx", "e"):
@@ -39,6 +40,7 @@ def test_spellman_genes():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.second_gpu
 def test_brute_force_on_tiny_samples(engine, seed):
     rng = np.random.default_rng(seed)
     x, y = rng.integers(0, 7, 12), rng.permutation(12)
@@ -52,6 +54,7 @@ def test_brute_force_on_tiny_samples(engine, seed):
 
 
 @pytest.mark.parametrize("estimator", ["approx", "e"])
+@pytest.mark.second_gpu
 def test_all_pairs_equal_single_pairs(each, estimator, rng):
     x = rng.normal(size=(23, 5)).round(1)
     answer = [[gp.mic(a, b, estimator=estimator) for b in x.T] for a in x.T]

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 from backends import require
 from references import MEASURES, OPTIONS, close, sample, soergel
-from scipy import sparse
 
 import gpuprox as gp
 from gpuprox._engine import search
-from gpuprox._engine.cpu import boxes, screening, target
 
 
 def by_sorting(matrix, k, own=False):
@@ -49,6 +47,7 @@ def test_nan_is_never_a_neighbour_but_inf_is(each):
 
 
 @pytest.mark.parametrize("k", [1, 7, 700])
+@pytest.mark.second_gpu
 def test_many_ties_in_far_to_near_order(engine, k, rng):
     y = np.sort(rng.integers(0, 300, (700, 1)), axis=0)[::-1].astype("float32")
     same(engine.knn(y[-9:], y, k=k), by_sorting(engine.cdist(y[-9:], y), k))
@@ -84,57 +83,11 @@ def test_max_neighbors(engine, most, rng):
     )
 
 
+@pytest.mark.second_gpu
 def test_dense_results_outgrow_their_first_buffer(fused, rng):
     x = rng.random((300, 2))
     matrix = fused.cdist(x, x)
     same(fused.radius_neighbors(x, x, radius=0.9, memory=2**16), within(matrix, matrix <= 0.9))
-
-
-def awkward(rng, kind, n, width):
-    rows = rng.normal(size=(n, width))
-    if kind == "clustered":
-        rows += 9 * np.random.default_rng(1).normal(size=(40, width))[np.sort(rng.integers(0, 40, n))]
-    elif kind == "duplicates":
-        rows = np.random.default_rng(1).normal(size=(300, width))[rng.integers(0, 300, n)]
-    elif kind == "distant":
-        rows += 1e4
-    elif kind == "tiny":
-        rows *= 1e-25
-    elif kind == "wild":
-        rows *= 10 ** rng.choice([0, 0, 0, 0, 0, 1, -30, 20], (n, 1)).astype(float)
-        rows[::50, 3], rows[7::90, 5] = np.nan, np.inf
-    return rows
-
-
-@pytest.mark.filterwarnings("ignore:.*is NaN for rows")
-@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny", "wild"])
-@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation"])
-def test_screening_changes_nothing(name, kind, real, rng):
-    x, y = awkward(rng, kind, 60, 30).astype(real), awkward(rng, kind, 9000, 30).astype(real)
-    matrix = gp.cdist(x, y, name)
-    same(gp.knn(x, y, name, k=3), by_sorting(matrix, 3))
-    radius = np.sort(matrix[1])[4]
-    same(gp.radius_neighbors(x, y, name, radius=radius, memory=2**20), within(matrix, matrix <= radius))
-
-
-def test_screening_prunes_self_joins_and_single_queries(rng, monkeypatch):
-    if not target.host().multiplies_bytes:
-        pytest.skip("this processor has no 8-bit dot product")
-    measured, original = [], screening.Screening._survivors
-
-    def spy(self, index, *arguments):
-        found = original(self, index, *arguments)
-        measured.append(len(found.rows) / len(index) / self.x.count)
-        return found
-
-    monkeypatch.setattr(screening.Screening, "_survivors", spy)
-    y = rng.normal(size=(40_000, 130)).astype("float32")
-    same(
-        gp.Reference(y).knn(y[5], k=4),
-        by_sorting(gp.cdist(y[5:6], y), 4)[0][:1].tolist() + by_sorting(gp.cdist(y[5:6], y), 4)[1].tolist(),
-    )
-    same(gp.knn(y[:4200, :20], k=2), by_sorting(gp.cdist(y[:4200, :20]), 2, own=True))
-    assert len(measured) >= 3 and max(measured) < 0.03
 
 
 def test_bad_searches():
@@ -170,21 +123,3 @@ def test_to_sparse_keeps_zeros_and_starts_with_the_row_itself():
         close(graph.data, [0, 0, 5, 0, 0, 5, 0, 5, 5, 0])
     assert gp.knn(x, k=2).valid.sum() == 6
     assert gp.knn([[8.0]], x, k=1).to_sparse().toarray().tolist() == [[0, 0, 1, 0]]
-
-
-@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny"])
-@pytest.mark.parametrize(("name", "width"), [("euclidean", 2), ("sqeuclidean", 1), ("cosine", 3)])
-def test_boxes_change_nothing(name, width, kind, rng, monkeypatch):
-    y = awkward(rng, kind, 13_001, width).astype("float32")
-    x = 1.5 * y[:6200]
-    pruned = gp.knn(y, None, name, k=3), gp.knn(x, y, name, k=70)
-    monkeypatch.setattr(boxes, "suits", lambda job, k: False)
-    same(pruned[0], gp.knn(y, None, name, k=3))
-    same(pruned[1], gp.knn(x, y, name, k=70))
-
-
-def test_screened_and_sparse_searches_at_each_vector_width(on_cpu, real, rng):
-    x, y = (rng.normal(size=(n, 21)).astype(real) for n in (60, 9000))
-    same(on_cpu.knn(x, y, k=3), by_sorting(on_cpu.cdist(x, y), 3))
-    x, y = (sparse.csr_array(rows * (rows > 0)) for rows in (x, y[:200]))
-    close(gp.knn(x, y, "cosine", k=3).distances, np.sort(gp.cdist(x.toarray(), y.toarray(), "cosine"))[:, :3], real)

@@ -14,6 +14,7 @@ EDGES = [(1, 1, 1), (5, 17, 2), (7, 63, 15), (13, 65, 17), (49, 129, 33), (97, 3
 
 
 @pytest.mark.parametrize(("n", "m", "width"), EDGES)
+@pytest.mark.second_gpu
 def test_ragged_sizes(each, n, m, width, real, rng):
     x, y = rng.random((n, width)).astype(real), rng.random((m, width)).astype(real)
     close(each.cdist(x, y), distance.cdist(x, y), real)
@@ -31,6 +32,7 @@ def test_work_split_over_threads(n, m, width, rng):
 
 
 @pytest.mark.parametrize("name", ["cosine", "seuclidean", "mahalanobis", "hamming"])
+@pytest.mark.second_gpu
 def test_batches_broadcast(each, name, rng):
     x, y = rng.integers(1, 9, (2, 1, 5, 3)) * 1.0, rng.integers(1, 9, (3, 9, 3)) * 1.0
     answer = [[expected(name, a[0], b) for b in y] for a in x]
@@ -67,6 +69,7 @@ def test_squareform_refuses_what_it_would_lose():
             gp.squareform(matrix)
 
 
+@pytest.mark.second_gpu
 def test_out(eager, rng):
     if eager.name in ("jax", "torch-grad"):
         return
@@ -77,6 +80,7 @@ def test_out(eager, rng):
     close(eager.home(line), distance.pdist(x))
 
 
+@pytest.mark.second_gpu
 def test_blocks_cover_the_matrix(engine, rng):
     x, y = rng.random((2, 23, 4)), rng.random((31, 4))
     got = np.full((2, 23, 31), -1.0)

@@ -31,12 +31,13 @@ def test_integers_that_no_float_holds(eager):
 @pytest.mark.parametrize("width", [4000, 300_001])
 @pytest.mark.parametrize("name", ["cityblock", "euclidean"])
 def test_wide_rows_do_not_drift(engine, name, width):
-    width = min(width, 20_001) if engine.name == "emulated" else width
+    width = min(width, 20_001) if engine.name == "cupy" else width
     step = float(single(0.1))
     got = engine.cdist(np.full((2, width), step, single), np.zeros((3, width), single), name)
     relative(got, step * width ** (1 if name == "cityblock" else 0.5), 2e-6)
 
 
+@pytest.mark.second_gpu
 def test_no_overflow_or_underflow(eager):
     relative(eager.cdist([300.0, 400], [0.0, 0], "minkowski", p=150), 400, 1e-12)
     for size in (1e20, 1e-25, 1e37, 1e-37):
@@ -50,10 +51,23 @@ def test_no_overflow_or_underflow(eager):
         relative(eager.cdist(x, y, "braycurtis"), 1 / 7)
         relative(eager.cdist(x, y, "hellinger"), expected("hellinger", [[3, 4]], [[4, 3]])[0, 0])
     relative(eager.cdist(single([3e38]), single([1e38]), "canberra"), 0.5)
-    if eager.name != "cupy":  # which flushes the subnormal reciprocal of such a range
-        relative(eager.pdist(single([[-3e38], [3e38], [0]]), "gower"), [1, 0.5, 0.5])
-        relative(eager.pdist(single([[-3e38], [3e38], [0]]), "seuclidean"), [2, 1, 1])
     relative(eager.cdist(single([3e38, 3e38]), single([1e38, 3e38]), "braycurtis"), 0.2)
+
+
+@pytest.mark.parametrize(
+    ("real", "size"), [("float32", 3e38), ("float32", 1e38), ("float32", 2e-38), ("float64", 8e307)]
+)
+def test_ranges_at_the_ends_of_the_dtype(eager, real, size):
+    """The reciprocal of such a range is subnormal, or close to overflow."""
+    x = np.array([[-size, 0], [size, 1], [0, 2]], real)
+    relative(eager.pdist(x, "gower"), [0.75, 0.75, 0.5])
+    relative(eager.pdist(x, "seuclidean"), np.sqrt([5, 5, 2]))
+
+
+@pytest.mark.parametrize("name", ["canberra", "braycurtis", "cosine", "correlation", "kl_divergence", "hellinger"])
+def test_rows_whose_differences_are_subnormal(fused, name, rng):
+    x = single(rng.uniform(4e-38, 6e-38, (5, 9)))
+    close(fused.cdist(x, None, name), expected(name, x * 2.0**100, x * 2.0**100), "float32", 10)
 
 
 def test_underflow_is_repaired_among_many_duplicates(engine):
@@ -71,6 +85,20 @@ def test_a_pair_does_not_depend_on_its_company(name, rng):
     assert (gp.cdist(np.asfortranarray(x), y, name, threads=1, **options) == among).all()
     assert (gp.cdist(x, y, name, threads=3, memory=40_000, **options) == among).all()
     assert (gp.paired_distances(x[:150], y, name, **options) == among.diagonal()).all()
+
+
+@pytest.mark.parametrize("width", [37, 300])
+@pytest.mark.parametrize("name", ["euclidean", "canberra", "cosine", "jensenshannon", "jaccard"])
+def test_paired_distances_are_the_diagonal(fused, name, width, rng):
+    x, y = (sample(rng, name, 20, width, "float32") for _ in range(2))
+    assert (fused.paired_distances(x, y, name) == fused.cdist(x, y, name).diagonal()).all()
+
+
+def test_products_are_rounded_before_they_are_subtracted(eager, real, rng):
+    """A compiler that fused a·c − b·c would leave the rounding of one product, where a = b."""
+    scaled = gp.Measure("scaled", lambda xp, a, b: xp.abs(a * 0.1 - b * 0.1))
+    x = rng.random((5, 9)).astype(real)
+    assert not eager.cdist(x, x.copy(), scaled).diagonal().any()
 
 
 def test_dtypes(each):
@@ -104,6 +132,7 @@ def test_layouts(name, rng, tmp_path):
         assert (held == x).all()
 
 
+@pytest.mark.second_gpu
 def test_nan(each):
     assert np.isnan(each.cdist([np.nan, 2], [7.0, 5], "chebyshev"))
     assert each.cdist([np.nan, 2], [7.0, 5], "chebyshev", nan_policy="omit") == 3

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from backends import GPUS
 from references import OPTIONS, accepting, close, sample, soergel
 from scipy import sparse
 from test_neighbors import by_sorting
@@ -11,11 +12,12 @@ import gpuprox as gp
 
 def run(backend, function, *arguments, **options):
     def compressed(rows):
-        if backend.name != "cupy":
+        if backend.name not in GPUS:
             return sparse.csr_array(rows)
         from cupyx.scipy.sparse import csr_matrix
 
-        return csr_matrix(sparse.csr_matrix(rows))
+        with backend.asarray(np.zeros(1)).device:
+            return csr_matrix(sparse.csr_matrix(rows))
 
     return backend.home(function(*(compressed(a) if isinstance(a, np.ndarray) else a for a in arguments), **options))
 
@@ -41,6 +43,7 @@ def test_matrices(fused, name, real, rng):
 
 
 @pytest.mark.parametrize("name", ["euclidean", "chebyshev", "cosine", "correlation", "hamming", "jaccard", "yule"])
+@pytest.mark.second_gpu
 def test_options_and_other_functions(fused, name, rng):
     x, w = thin(rng, name, 30), rng.random(40)
     w[7] = 0

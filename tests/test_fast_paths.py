@@ -1,0 +1,130 @@
+"""Each shortcut changes no result, and is really taken on the input that it is for."""
+
+import numpy as np
+import pytest
+from backends import require
+from references import close
+from scipy import sparse
+from scipy.spatial import distance
+from test_information import by_loop
+from test_neighbors import by_sorting, same, within
+
+import gpuprox as gp
+from gpuprox._engine import bits, portable
+from gpuprox._engine.cpu import boxes, engine, screening
+from gpuprox._engine.cpu import sparse as sparse_kernels
+from gpuprox._engine.query import Query
+from gpuprox.association import counting
+
+
+def awkward(rng, kind, n, width):
+    rows = rng.normal(size=(n, width))
+    if kind == "clustered":
+        rows += 9 * np.random.default_rng(1).normal(size=(40, width))[np.sort(rng.integers(0, 40, n))]
+    elif kind == "duplicates":
+        rows = np.random.default_rng(1).normal(size=(300, width))[rng.integers(0, 300, n)]
+    elif kind == "distant":
+        rows += 1e4
+    elif kind == "tiny":
+        rows *= 1e-25
+    elif kind == "wild":
+        rows *= 10 ** rng.choice([0, 0, 0, 0, 0, 1, -30, 20], (n, 1)).astype(float)
+        rows[::50, 3], rows[7::90, 5] = np.nan, np.inf
+    return rows
+
+
+@pytest.fixture
+def screened(monkeypatch, spy):
+    """The rounds of screening, which is turned on even where the processor would gain nothing by it."""
+    monkeypatch.setattr(screening, "is_faster", lambda: True)
+    return spy(screening.Screening, "_survivors")
+
+
+def surviving_shares(rounds):
+    """For each round that did not fall back on the plain kernel, the share of its pairs that were measured."""
+    pruned = [(*call.arguments[:2], call.result) for call in rounds if call.result is not None]
+    return [len(found.rows) / (len(index) * search.x.count) for search, index, found in pruned]
+
+
+@pytest.mark.filterwarnings("ignore:.*is NaN for rows")
+@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny", "wild"])
+@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation"])
+def test_screening_changes_nothing(screened, name, kind, real, rng):
+    x, y = awkward(rng, kind, 60, 30).astype(real), awkward(rng, kind, 9000, 30).astype(real)
+    matrix = gp.cdist(x, y, name)
+    same(gp.knn(x, y, name, k=3), by_sorting(matrix, 3))
+    assert screened
+    screened.clear()
+    radius = np.sort(matrix[1])[4]
+    same(gp.radius_neighbors(x, y, name, radius=radius, memory=2**20), within(matrix, matrix <= radius))
+    assert screened
+    if kind in ("normal", "clustered", "duplicates"):
+        assert len(surviving_shares(screened)) == len(screened)
+
+
+def test_screening_prunes_self_joins_and_single_queries(screened, rng):
+    y = rng.normal(size=(40_000, 130)).astype("float32")
+    same(gp.Reference(y).knn(y[5:6], k=4), by_sorting(gp.cdist(y[5:6], y), 4))
+    same(gp.knn(y[:4200, :20], k=2), by_sorting(gp.cdist(y[:4200, :20]), 2, own=True))
+    shares = surviving_shares(screened)
+    assert len(shares) == len(screened) >= 3 and max(shares) < 0.03
+
+
+def test_screening_at_each_vector_width(on_cpu, screened, real, rng):
+    """The narrower targets have no instruction for products of bytes."""
+    x, y = (rng.normal(size=(n, 21)).astype(real) for n in (60, 9000))
+    same(on_cpu.knn(x, y, k=3), by_sorting(on_cpu.cdist(x, y), 3))
+    assert 0 < max(surviving_shares(screened)) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny"])
+@pytest.mark.parametrize(("name", "width"), [("euclidean", 2), ("sqeuclidean", 1), ("cosine", 3)])
+def test_boxes_change_nothing(name, width, kind, rng, monkeypatch, spy):
+    y = awkward(rng, kind, 13_001, width).astype("float32")
+    x = 1.5 * y[:6200]
+    searches, scans = spy(boxes, "nearest"), spy(engine.Cpu, "offer")
+    pruned = gp.knn(y, None, name, k=3), gp.knn(x, y, name, k=70)
+    assert len(searches) == 2
+    if kind in ("normal", "clustered"):
+        measured = sum(scan.arguments[1].x.count * len(scan.arguments[-1]) for scan in scans)
+        assert measured < 0.4 * (len(x) + len(y)) * len(y)
+    monkeypatch.setattr(boxes, "suits", lambda job, k: False)
+    same(pruned[0], gp.knn(y, None, name, k=3))
+    same(pruned[1], gp.knn(x, y, name, k=70))
+
+
+def test_sparse_rows_are_compared_on_their_shared_columns(on_cpu, real, rng, spy):
+    x, y = (rng.normal(size=(n, 21)).clip(0).astype(real) for n in (60, 200))
+    launches = spy(sparse_kernels.SparseLaunch, "_scattered")
+    found = gp.knn(sparse.csr_array(x), sparse.csr_array(y), "cosine", k=3)
+    close(found.distances, np.sort(distance.cdist(x, y, "cosine"))[:, :3], real)
+    assert [launch.arguments[0].kind for launch in launches] == [sparse_kernels.Scatter]
+
+
+def test_booleans_are_compared_as_words(fused, rng, spy):
+    x, packings = rng.random((9, 70)) < 0.5, spy(bits, "words")
+    close(fused.pdist(x, "jaccard"), distance.pdist(x, "jaccard"))
+    assert [packing.result.shape for packing in packings] == [(9, 2)]
+
+
+@pytest.mark.parametrize(("size", "is_safe"), [(1, True), (1e-25, False)])
+def test_equal_rows_skip_the_repair_only_where_nothing_can_underflow(fused, size, is_safe, rng, spy):
+    x, surveys = np.float32(size * rng.integers(0, 2, (260, 2))), spy(Query, "_cannot_underflow")
+    np.testing.assert_allclose(fused.cdist(x), distance.cdist(x, x), rtol=1e-6)
+    assert [survey.result for survey in surveys] == [is_safe]
+
+
+def test_float32_gradients_go_through_a_matrix_product(rng, spy):
+    x, products = rng.random((50, 9), "float32"), spy(portable, "multiplied_totals")
+    close(gp.cdist(require("torch").tensor(x, requires_grad=True)).detach(), distance.cdist(x, x), "float32")
+    assert [product.result for product in products] == [True]
+
+
+@pytest.mark.parametrize(
+    ("path", "levels", "columns"),
+    [("_by_popcount", 5, 9), ("_by_histogram", 25, 3), ("_by_counting", 60, 9), ("_by_sorting", 60, 3)],
+)
+def test_each_way_to_count_joint_labels(path, levels, columns, rng, spy):
+    x, counts = rng.integers(0, levels, (300, columns)), spy(counting, path)
+    close(gp.mutual_information(x, base=np.e), by_loop(x, x))
+    assert (columns, columns) in [count.result.shape for count in counts]
