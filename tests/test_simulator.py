@@ -267,6 +267,8 @@ def test_maximum_with_nan(cupy):
     propagating = 'asm("max.NaN.f32 %0, %1, %2;" : "=f"(x[0]) : "f"(x[0]), "f"(x[1]));'
     assert np.isnan(run(propagating, [1, np.nan])[0])
     assert run(propagating, [1, 2])[0] == 2
+    with cupy.cuda.Device(1), faults("needs sm_80"):
+        run(propagating, [1, 2])
 
 
 @pytest.mark.parametrize(("fmad", "expected"), [("true", 2.0**-24), ("false", 0)])

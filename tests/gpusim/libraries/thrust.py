@@ -16,7 +16,7 @@ def _radix_keys(values):
 
 def _sorting_order(values, descending):
     if descending:
-        raise NotImplementedError("CuPy 14.2 has no descending sort")
+        raise NotImplementedError("the simulated GPU has no descending sort")
     # Only these go to the radix sort, which puts a NaN first if its sign bit is set. Elsewhere every NaN comes last.
     if values.ndim == 1 and values.dtype in ("float32", "float64"):
         values = _radix_keys(values)

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-// The name of each of gpuprox's kernels. Only these are checked for races: CuPy's rely on the order within a warp.
+// The name of each of gpuprox's kernels. Only these are checked for races.
+// CuPy's kernels also order their accesses with warp barriers, which the check does not follow.
 static const char RACE_CHECKED_KERNEL[] = "kernel";
 
 // A value of CUfunction_attribute.

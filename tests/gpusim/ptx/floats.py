@@ -1,6 +1,7 @@
 """Floating-point arithmetic. Instructions that a card only approximates are computed to full accuracy."""
 
 from .operands import DIRECTED_ROUNDINGS, FLOAT_TYPES, Operation
+from .parser import UnsupportedPTXError
 from .table import translates
 
 # For each opcode: its name in Operation (kernel.h), and the C that rounds to nearest.
@@ -64,6 +65,9 @@ def minimum_or_maximum(op: Operation) -> str:
     a, b = op.sources()
     result = f"float_{op.opcode}({a}, {b})"
     if op.has("NaN"):
+        # NVRTC copies inline assembly into PTX unchecked, so on a card it is the assembler that would refuse this.
+        if op.scope.module.architecture < 80:
+            raise UnsupportedPTXError(".NaN needs sm_80 or later")
         result = f'__builtin_isunordered({a}, {b}) ? __builtin_nan("") : {result}'
     return op.write(result)
 

@@ -72,7 +72,8 @@ def encode(value: str, ptx_type: str, flush: bool = False) -> str:
 class ModuleInfo:
     """What translation has found out about a module so far."""
 
-    functions: set[str] = field(default_factory=set)
+    architecture: int
+    functions: set[str]
     static_shared_bytes: int = 0
     narrowest_shared_access: int = 16
     synchronizes: bool = False

@@ -61,10 +61,12 @@ class Function(NamedTuple):
 
 
 class Module(NamedTuple):
+    architecture: int  # 75 for sm_75
     variables: list[Variable]
     functions: list[Function]
 
 
+_TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)
 _IGNORED_TEXT = re.compile(r"//.*|^[ \t]*\.(?:version|target|address_size|loc|file)\s.*", re.MULTILINE)
 _DECLARATION_START = re.compile(r"\s*(?P<head>[^;{=]+)(?P<delimiter>[;{=])")
 _FUNCTION_HEAD = re.compile(
@@ -160,8 +162,11 @@ def _parameter_names(head: re.Match) -> list[str]:
 
 
 def parse(source: str) -> Module:
+    target = _TARGET.search(source)
+    if target is None:
+        raise UnsupportedPTXError("the module is not PTX")
+    module = Module(int(target[1]), [], [])
     source = _IGNORED_TEXT.sub("", source).rstrip()
-    module = Module([], [])
     position = 0
     while position < len(source):
         start = _DECLARATION_START.match(source, position)

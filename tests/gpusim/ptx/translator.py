@@ -132,7 +132,7 @@ def _kernel_record(function: Function, info: ModuleInfo) -> str:
 def translate(ptx: str) -> str:
     """Return C source for a PTX module, or raise UnsupportedPTXError."""
     module = parse(ptx)
-    info = ModuleInfo(functions={function.name for function in module.functions})
+    info = ModuleInfo(module.architecture, functions={function.name for function in module.functions})
     scope = Scope(info)
     variables = [_declare_variable(variable, scope) for variable in module.variables]
     functions = [_translate_function(function, scope) for function in module.functions]
