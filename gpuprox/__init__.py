@@ -1,14 +1,14 @@
 """Exact, fast proximity measures on CPU and GPU, written once against the array API."""
 
 from gpuprox import features
-from gpuprox._engine.measure import Measure
 from gpuprox._measures import measures
 from gpuprox._results import Neighbors, RadiusNeighbors
-from gpuprox.association.information import conditional_entropy, entropy, joint_entropy, mutual_information
-from gpuprox.association.linear import correlation, covariance, inverse_covariance
-from gpuprox.association.mic import Mine, mic, mine
-from gpuprox.association.screening import TopPairs, top_pairs
+from gpuprox.association._information import conditional_entropy, entropy, joint_entropy, mutual_information
+from gpuprox.association._linear import correlation, covariance, inverse_covariance
+from gpuprox.association._mic import Mine, mic, mine
+from gpuprox.association._top_pairs import TopPairs, top_pairs
 from gpuprox.axioms import check_distance, check_similarity
+from gpuprox.measure import Measure
 from gpuprox.neighbors import knn, radius_neighbors
 from gpuprox.pairwise import blocks, cdist, mahalanobis, paired_distances, pdist, similarity, squareform
 from gpuprox.reference import Reference

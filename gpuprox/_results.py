@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpuprox._engine.devices import on_data_device
+from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import library
 from gpuprox._types import Array
 

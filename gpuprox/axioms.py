@@ -9,10 +9,10 @@ from typing import Any
 
 from array_api_compat import device
 
-from gpuprox._engine.devices import on_data_device
-from gpuprox._engine.measure import Measure
+from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import detached, number_of
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import Measure
 from gpuprox.pairwise import cdist
 from gpuprox.transforms import as_square
 

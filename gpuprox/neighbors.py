@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from gpuprox._engine.devices import on_data_device
-from gpuprox._engine.measure import Measure
-from gpuprox._engine.request import Options
+from gpuprox._backends.devices import on_data_device
+from gpuprox._inputs.options import Options
 from gpuprox._results import Neighbors, RadiusNeighbors
 from gpuprox._types import Array
+from gpuprox.measure import Measure
 from gpuprox.reference import borrowed
 
 

@@ -8,11 +8,11 @@ from typing import Unpack
 
 from array_api_compat import array_namespace, device, is_lazy_array, is_writeable_array
 
-from gpuprox._engine.devices import on_data_device
-from gpuprox._engine.measure import Measure
-from gpuprox._engine.request import Options
+from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.options import Options
 from gpuprox._types import Array, picked
+from gpuprox.measure import Measure
 from gpuprox.reference import borrowed
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._engine.devices import on_data_device
+from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
 from gpuprox._messages import optional
 from gpuprox._results import to_host
 from gpuprox._types import Array
-from gpuprox.association.mic import mine
-from gpuprox.association.variables import read_columns
+from gpuprox.association._mic import mine
+from gpuprox.association._variables import read_columns
 from gpuprox.pairwise import pdist
 
 pyplot = optional("matplotlib.pyplot", "plot")

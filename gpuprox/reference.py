@@ -8,17 +8,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gpuprox._engine import route
-from gpuprox._engine.devices import data_device, on_data_device
-from gpuprox._engine.measure import Measure
-from gpuprox._engine.plan import Plan, choose_types
-from gpuprox._engine.query import Query
-from gpuprox._engine.request import Options, Resources, read_limits, read_request, refuse_others
-from gpuprox._engine.search import Search, marked_empty
+from gpuprox._backends import dispatch as route
+from gpuprox._backends.devices import data_device, on_data_device
 from gpuprox._inputs.arrays import Source, count_of, is_dask, is_sparse, library, number_of, read_rows, snapshot
+from gpuprox._inputs.options import Options, Resources, read_limits, read_request, refuse_others
 from gpuprox._measures import CATALOGUE, find_measure
+from gpuprox._pairwise.collectors import Search, marked_empty
+from gpuprox._pairwise.comparison import Query
+from gpuprox._pairwise.fitting import Plan, choose_types
 from gpuprox._results import Neighbors, RadiusNeighbors
 from gpuprox._types import Array, dtype_name, picked
+from gpuprox.measure import Measure
 
 
 class Reference:
@@ -101,7 +101,7 @@ class Reference:
         if x.schema and not y.schema and not x.schema.plain:
             raise TypeError("Y must be a table, because X has categories or dates to match by value")
         if is_dask(x.array) or is_dask(y.array):
-            from gpuprox._engine.dask import DaskQuery
+            from gpuprox._pairwise.dask import DaskQuery
 
             return DaskQuery(request._replace(limits=limits), None if X is None else x.array, y, out), x
         arrays = {self._name: y.array} if X is None else {"Y": y.array, "X": x.array}

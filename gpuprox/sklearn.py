@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuprox._engine.measure import Measure
 from gpuprox._inputs.arrays import count_of, is_table
 from gpuprox._measures import find_measure
 from gpuprox._messages import optional
 from gpuprox._types import Array
+from gpuprox.measure import Measure
 from gpuprox.reference import Reference
 
 optional("sklearn", "sklearn")

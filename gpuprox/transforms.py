@@ -10,10 +10,10 @@ from typing import Any, Literal, ParamSpec
 import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
-from gpuprox._engine.devices import on_data_device
-from gpuprox._exact import around_nan
+from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import as_array, is_table, number_of, read_rows
 from gpuprox._messages import one_of
+from gpuprox._numerics.exact import around_nan
 from gpuprox._types import Array, Namespace, real_name, widest_float
 
 Given = ParamSpec("Given")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuprox as gp
-from gpuprox._engine.cpu import target
+from gpuprox._backends.cpu import target
 from gpuprox._inputs.arrays import library
 from gpuprox._results import to_host
 

@@ -18,7 +18,7 @@ import gpuprox as gp
 @pytest.fixture
 def launched(gpu, monkeypatch):
     """The sources of the kernels that a test launches."""
-    from gpuprox._engine.cuda.card import Card
+    from gpuprox._backends.cuda.device import Card
 
     sources, launch = set(), Card.launch
     monkeypatch.setattr(Card, "launch", lambda self, source, *rest: sources.add(source) or launch(self, source, *rest))
@@ -26,7 +26,7 @@ def launched(gpu, monkeypatch):
 
 
 def check_compiles(sources, doubles=True):
-    nvrtc, options = require("cupy_backends.cuda.libs.nvrtc"), require("gpuprox._engine.cuda.card").COMPILER_OPTIONS
+    nvrtc, options = require("cupy_backends.cuda.libs.nvrtc"), require("gpuprox._backends.cuda.device").COMPILER_OPTIONS
     assert sources
     for source in sources:
         for card in ("sm_80", "sm_90"):

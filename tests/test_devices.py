@@ -79,7 +79,7 @@ def test_results_for_jax_are_copied_to_its_own_memory(simulator, monkeypatch):
     cupy, jnp, torch = require("cupy"), require("jax.numpy"), require("torch")
     from simulated_torch import host_view
 
-    from gpuprox._engine.cuda import interop
+    from gpuprox._backends.cuda import interop
 
     from_dlpack = jnp.from_dlpack
     monkeypatch.setattr(jnp, "from_dlpack", lambda array: from_dlpack(torch.asarray(host_view(array))))

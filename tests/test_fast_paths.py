@@ -10,11 +10,14 @@ from test_information import by_loop
 from test_neighbors import by_sorting, same, within
 
 import gpuprox as gp
-from gpuprox._engine import bits, portable
-from gpuprox._engine.cpu import boxes, engine, screening
-from gpuprox._engine.cpu import sparse as sparse_kernels
-from gpuprox._engine.query import Query
-from gpuprox.association import counting
+from gpuprox._backends.cpu import backend as engine
+from gpuprox._backends.cpu import sparse as sparse_kernels
+from gpuprox._backends.portable import backend as portable
+from gpuprox._numerics import bits
+from gpuprox._pairwise import kd_tree as boxes
+from gpuprox._pairwise import screening
+from gpuprox._pairwise.comparison import Query
+from gpuprox.association import _counting as counting
 
 
 def awkward(rng, kind, n, width):

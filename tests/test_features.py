@@ -28,9 +28,9 @@ from gpuprox.features import (
     construct,
     fourier,
     select,
-    spectra,
     wavelet,
 )
+from gpuprox.features import _spectra as spectra
 
 CLASSES = [Standardizer(), RangeScaler(), PCA(2), TruncatedSVD(2), Discretizer()]
 

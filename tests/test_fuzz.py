@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse
 
 import gpuprox as gp
-from gpuprox._engine import graph
-from gpuprox._engine.trace import Symbol, Symbolic, as_node, as_real
+from gpuprox._compiler import graph
+from gpuprox._compiler.trace import Symbol, Symbolic, as_node, as_real
 
 # On small multiples of 1/2 these are exact in float64, so that no rounding can turn a comparison.
 EXACT = [

@@ -12,8 +12,8 @@ from references import OPTIONS, close, sample
 from test_neighbors import same
 
 import gpuprox as gp
-from gpuprox._engine import route
-from gpuprox._engine.query import Query
+from gpuprox._backends import dispatch as route
+from gpuprox._pairwise.comparison import Query
 
 NAMES = ["euclidean", "cosine", "jaccard", "mahalanobis", "gower"]
 
@@ -91,7 +91,7 @@ def test_a_search_stays_within_memory(name, dtype, rng, tmp_path):
 
 def test_offsets_are_64_bit(tmp_path):
     """Only the last rows of a matrix past 2^31 entries are computed, so the rest of the file is never made."""
-    from gpuprox._engine.cpu import launch, sinks
+    from gpuprox._backends.cpu import launch, sinks
     from gpuprox.reference import borrowed
 
     n = 65_537

@@ -6,7 +6,7 @@ from backends import require
 from references import MEASURES, OPTIONS, close, sample, soergel
 
 import gpuprox as gp
-from gpuprox._engine import search
+from gpuprox._pairwise import collectors as search
 
 
 def by_sorting(matrix, k, own=False):

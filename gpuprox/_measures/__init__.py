@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuprox._engine.measure import Measure
 from gpuprox._measures import binary, counts, fitted, geographic, gower, inner, minkowski
 from gpuprox._messages import suggestion
+from gpuprox.measure import Measure
 
 CATALOGUE = {
     measure.name: measure

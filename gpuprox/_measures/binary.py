@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gpuprox._engine.measure import METRIC, SEMIMETRIC, Measure, call
 from gpuprox._measures.shared import ratio
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import METRIC, SEMIMETRIC, Measure, call
 
 _ACCEPTS = frozenset({"w", "omit", "sparse", "bits"})
 

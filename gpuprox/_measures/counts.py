@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpuprox._engine.measure import METRIC, SEMIMETRIC, Measure
 from gpuprox._measures.shared import by_largest_value, ratio, shrink
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import METRIC, SEMIMETRIC, Measure
 
 
 def _relative_difference(xp: Namespace, a: Array, b: Array) -> Array:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpuprox._engine.context import Context
-from gpuprox._engine.measure import Measure
-from gpuprox._exact import difference
-from gpuprox._measures import whitening
 from gpuprox._measures.minkowski import euclidean, sqeuclidean
-from gpuprox._measures.moments import Moments
 from gpuprox._measures.shared import range_factors
+from gpuprox._numerics import whitening
+from gpuprox._numerics.exact import difference
+from gpuprox._numerics.moments import Moments
+from gpuprox._pairwise.context import Context
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import Measure
 
 _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from gpuprox._engine.measure import SEMIMETRIC, Measure
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import SEMIMETRIC, Measure
 
 
 def _haversines(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:

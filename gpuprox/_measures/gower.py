@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from gpuprox._engine.context import Context
-from gpuprox._engine.measure import SEMIMETRIC, Measure
-from gpuprox._exact import difference
-from gpuprox._measures.moments import Extremes
 from gpuprox._measures.shared import range_factors
-from gpuprox._measures.whitening import columns_where
+from gpuprox._numerics.exact import difference
+from gpuprox._numerics.moments import Extremes
+from gpuprox._numerics.whitening import columns_where
+from gpuprox._pairwise.context import Context
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import SEMIMETRIC, Measure
 
 KINDS = ("numeric", "ordinal", "nominal", "binary", "asymmetric", "ignore")
 _RANGED = ("numeric", "ordinal")

@@ -6,10 +6,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from gpuprox._engine.measure import SEMIMETRIC, Measure
-from gpuprox._measures.ranks import average_ranks
 from gpuprox._measures.shared import by_largest_value, ratio, shrink
+from gpuprox._numerics.ranks import average_ranks
 from gpuprox._types import Array, Namespace
+from gpuprox.measure import SEMIMETRIC, Measure
 
 _WITH_BITS = frozenset({"w", "omit", "sparse", "bits"})
 

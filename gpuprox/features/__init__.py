@@ -1,13 +1,13 @@
 """Prepare attributes for measuring, on the device where they are."""
 
-from gpuprox.features.base import NotFittedError
-from gpuprox.features.construction import construct
-from gpuprox.features.discretization import Discretizer
-from gpuprox.features.reduction import PCA, TruncatedSVD
-from gpuprox.features.scaling import RangeScaler, Standardizer
-from gpuprox.features.selection import select
-from gpuprox.features.signals import fourier, wavelet
-from gpuprox.features.weighting import attribute_weights
+from gpuprox.features._base import NotFittedError
+from gpuprox.features._construction import construct
+from gpuprox.features._discretization import Discretizer
+from gpuprox.features._reduction import PCA, TruncatedSVD
+from gpuprox.features._scaling import RangeScaler, Standardizer
+from gpuprox.features._selection import select
+from gpuprox.features._signals import fourier, wavelet
+from gpuprox.features._weighting import attribute_weights
 
 __all__ = [
     "PCA",

@@ -1,0 +1,1 @@
+"""Run programs: with any array library, as CPU kernels or as CUDA kernels."""

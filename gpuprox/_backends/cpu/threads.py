@@ -1,0 +1,88 @@
+"""A pool on which the calling thread works too, so that Ctrl-C is seen between steps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+from typing import TypeVar
+
+from gpuprox._backends.base import Limits
+
+Step = TypeVar("Step")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(32, os.cpu_count() or 1), "gpuprox")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+# The most threads for work that is given no limits of its own, or that already runs side by side.
+_most = ContextVar("most", default=2**31)
+
+
+def thread_count(limits: Limits) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(limits.threads or cores, _most.get())
+
+
+@contextmanager
+def at_most(count: int) -> Iterator[None]:
+    token = _most.set(count)
+    try:
+        yield
+    finally:
+        _most.reset(token)
+
+
+def run(
+    work: Callable[[int, Step], int | None],
+    tasks: Sequence[Iterable[Step]],
+    limits: Limits,
+    interrupt: Callable[[], None] | None = None,
+) -> None:
+    """Call `work(worker, step)`, which may return a number of pairs done. A task's steps run in order, on one worker.
+
+    For long steps give `interrupt`, which makes them return early. The calling thread then only waits.
+    """
+    failed: list[int] = []
+    waiting, count = iter(tasks), min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
+
+    def serve(worker: int) -> None:
+        try:
+            for task in waiting:
+                for step in task:
+                    if failed:
+                        return
+                    done = work(worker, step)
+                    if done and limits.advance:
+                        limits.advance(done)
+        except BaseException:
+            failed.append(worker)
+            raise
+
+    if count == 1 and not interrupt:
+        return serve(0)
+    helpers = []
+    try:
+        with at_most(1):
+            for worker in range(0 if interrupt else 1, count):
+                helpers.append(_pool().submit(copy_context().run, serve, worker))
+            if not interrupt:
+                serve(0)
+                helpers = [helper for helper in helpers if not helper.cancel()]
+        for helper in helpers:
+            helper.result()
+    except BaseException:
+        failed.append(0)
+        if interrupt:
+            interrupt()
+        # Kernels write to the caller's arrays, so none may outlive the call.
+        wait([helper for helper in helpers if not helper.cancel()])
+        raise

@@ -1,0 +1,96 @@
+"""One GPU: its memory, its streams, and compiling and launching kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from gpuprox._backends.cuda import interop
+from gpuprox._types import Array
+
+# Contraction would fuse a·w − b·w, which then is not 0 when a = b.
+COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+@lru_cache(maxsize=512)
+def _compiled(source: str, number: int) -> Any:
+    """For the current GPU, whose number this is. `cupy.RawKernel` would flush float32 subnormals to zero."""
+    binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILER_OPTIONS, cache_in_memory=True)
+    module = cupy.cuda.Module()
+    module.load(binary)
+    return module.get_function("kernel")
+
+
+def _device_dtype(dtype: np.dtype) -> np.dtype:
+    """The nearest dtype that a GPU has: in native byte order, and no wider than float64."""
+    return np.dtype("float64") if dtype.itemsize > 8 else dtype.newbyteorder("=")
+
+
+def checked_number(number: int | None) -> int:
+    """The number of a GPU that exists. By default, the current one."""
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"CuPy finds no usable GPU: install NVIDIA's driver, or leave out device ({error})"
+        ) from error
+    if number is None:
+        return cupy.cuda.runtime.getDevice()
+    if number >= count:
+        present = ", ".join(f"'cuda:{k}'" for k in range(count))
+        raise ValueError(f"device is 'cuda:{number}', but this process has only {present}")
+    return number
+
+
+class Card:
+    def __init__(self, number: int) -> None:
+        self.device = cupy.cuda.Device(number)
+
+    def scope(self) -> Any:
+        return cupy.cuda.Device(self.device.id)
+
+    def free_bytes(self) -> int:
+        with self.scope():
+            return cupy.cuda.runtime.memGetInfo()[0] + interop.pooled_bytes()
+
+    def launch(self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any]) -> None:
+        """On the current stream. Arguments are arrays and 64-bit integers."""
+        kernel = _compiled(source, self.device.id)
+        kernel(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments))
+
+    def wait(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def upload(self, array: np.ndarray) -> Array:
+        return cupy.asarray(np.ascontiguousarray(array, _device_dtype(array.dtype)))
+
+    def download(self, array: Array) -> np.ndarray:
+        return cupy.asnumpy(array)
+
+    def uploads(self, pieces: Iterable[np.ndarray]) -> Iterator[Array]:
+        """Read and copy the next piece on another thread and stream, while the caller works on this one."""
+        stream = cupy.cuda.Stream(non_blocking=True)
+
+        def copy(piece: np.ndarray, array: Array, free: Any) -> Array:
+            with self.scope():
+                staged = cupyx.empty_pinned(array.shape, array.dtype)
+                staged[...] = piece
+                stream.wait_event(free)  # the pool may have given memory that earlier kernels still read
+                array.set(staged, stream)
+                stream.synchronize()
+            return array
+
+        with ThreadPoolExecutor(1) as copier:
+            pending = []
+            for piece in pieces:
+                array = cupy.empty(piece.shape, _device_dtype(piece.dtype))
+                pending.append(copier.submit(copy, piece, array, cupy.cuda.get_current_stream().record()))
+                if len(pending) > 1:
+                    yield pending.pop(0).result()
+            yield from (future.result() for future in pending)

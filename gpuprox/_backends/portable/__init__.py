@@ -1,0 +1,1 @@
+"""Programs as ordinary array operations, in any array-API library."""

@@ -1,0 +1,1 @@
+"""Trace a measure into a graph, and compose the programs that backends run."""

@@ -1,1 +1,0 @@
-"""Engines that run a declaration. None of them names a measure."""

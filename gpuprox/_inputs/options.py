@@ -1,0 +1,129 @@
+"""A measure and the options of a call, checked before any data is read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from gpuprox._backends.base import Limits
+from gpuprox._inputs.arrays import count_of, number_of
+from gpuprox._messages import one_of, suggestion
+from gpuprox._types import Array, DType
+from gpuprox.measure import Measure, call, keywords
+
+NanPolicy = Literal["propagate", "omit", "raise"]
+NAN_POLICIES = ("propagate", "omit", "raise")
+_STREAMING_MEMORY = 2**31  # on the card, where it holds the pieces of the data too
+
+
+class Resources(TypedDict, total=False):
+    """Options that change how a result is computed, and never its value."""
+
+    memory: int | None
+    threads: int | None
+    progress: bool
+
+
+class Options(Resources, total=False):
+    """The keywords of every function between rows. A measure's own `parameters` are keywords too."""
+
+    w: Array | Mapping[Any, float] | None
+    nan_policy: NanPolicy | None
+    dtype: DType
+    device: str | None
+    bits: int | None
+    p: float
+    alpha: float
+    beta: float
+    V: Array
+    VI: Array
+    cov: Array
+    allow_singular: bool
+    kinds: Mapping[Any, str] | Sequence[str] | None
+    ranges: Mapping[Any, Any] | Sequence[Any] | None
+    min_overlap: float
+
+
+class OptionError(TypeError, ValueError):
+    """An option that does not exist, or that the measure does not take."""
+
+
+class Request(NamedTuple):
+    measure: Measure
+    parameters: tuple[tuple[str, float], ...]
+    fit_options: dict[str, Any]
+    w: Any
+    bits: int | None
+    nan_policy: str
+    real: str | None
+    device: str | None
+    limits: Limits
+
+
+def real_option(dtype: DType) -> str | None:
+    if dtype is None:
+        return None
+    name = "float64" if dtype is float else str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+    if name not in ("float32", "float64"):
+        raise ValueError(f"dtype must be float32 or float64, got {dtype!r}")
+    return name
+
+
+def read_limits(options: Mapping[str, Any], defaults: Limits) -> Limits:
+    memory, threads = options.get("memory"), options.get("threads")
+    if isinstance(memory, float) and memory.is_integer():  # as in 1e9
+        memory = int(memory)
+    return Limits(
+        defaults.memory if memory is None else count_of(memory, "memory"),
+        defaults.threads if threads is None else count_of(threads, "threads"),
+        options.get("progress", defaults.progress),
+    )
+
+
+def refuse_others(options: Mapping[str, Any], allowed: Sequence[str], owner: str) -> None:
+    for name, value in options.items():
+        if name not in allowed and (value is not None or name not in Options.__annotations__):
+            hint = "" if name in Options.__annotations__ else suggestion(name, allowed)
+            raise OptionError(f"{owner} takes no option {name!r}: {hint}its options are {', '.join(allowed)}")
+
+
+_GENERAL = ("nan_policy", "dtype", "device", *Resources.__annotations__)
+
+
+def read_request(measure: Measure, options: Mapping[str, Any]) -> Request:
+    return _read(measure, options) if options else _defaults(measure)
+
+
+@lru_cache(maxsize=256)
+def _defaults(measure: Measure) -> Request:
+    return _read(measure, {})
+
+
+def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
+    refuse_others(options, (*measure.options, *_GENERAL), measure.name)
+    given = {name: value for name, value in options.items() if value is not None}
+    parameters = {name: number_of(given.get(name, default), name) for name, default in measure.parameters.items()}
+    if measure.variant and (special := call(measure.variant, parameters)):
+        measure, parameters = special, {}
+    policy = given.get("nan_policy", "omit" if "gaps" in measure.accepts else "propagate")
+    one_of("nan_policy", policy, NAN_POLICIES)
+    if policy == "omit" and "omit" not in measure.accepts:
+        raise OptionError(
+            f"{measure.name} needs whole rows, so nan_policy cannot be 'omit': drop or fill the gaps first"
+        )
+    device = given.get("device")
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise ValueError(f"device must be 'cuda', 'cuda:N' or 'cpu', got {device!r}")
+    return Request(
+        measure,
+        tuple(parameters.items()),
+        {name: given[name] for name in keywords(measure.fit) if name in given} if measure.fit else {},
+        given.get("w"),
+        count_of(given["bits"], "bits") if "bits" in given else None,
+        policy,
+        real_option(given.get("dtype")),
+        None if device is None else str(device),
+        read_limits(given, Limits() if str(device) in ("None", "cpu") else Limits(_STREAMING_MEMORY)),
+    )

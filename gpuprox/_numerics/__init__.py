@@ -1,0 +1,1 @@
+"""Array code that measures, statistics and features share."""

@@ -1,0 +1,199 @@
+"""The door for functions between columns."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprox._backends import dispatch as route
+from gpuprox._backends.base import Limits, ensure_room, progress_bar
+from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows, stacked
+from gpuprox._inputs.options import NAN_POLICIES, Resources, read_limits, refuse_others
+from gpuprox._messages import one_of
+from gpuprox._types import Array, Namespace, countable, dtype_name, picked, real_name, widest_float
+
+
+class Columns(NamedTuple):
+    """Samples along the last axis but one."""
+
+    values: Array
+    names: Sequence[Any]
+    argument: str
+    vector: bool = False
+    table: Any = None
+    categorical: Sequence[bool] | None = None
+
+    def __call__(self, start: int, stop: int) -> Columns:
+        stop = min(stop, self.count)
+        flags = None if self.categorical is None else self.categorical[start:stop]
+        return self._replace(values=self.values[..., start:stop], names=self.names[start:stop], categorical=flags)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.values.shape[-1]
+
+
+class Setting(NamedTuple):
+    """What a statistic needs besides its columns."""
+
+    route: route.Route
+    real: str
+    omit: bool
+    limits: Limits
+    names: Sequence[Any] = ()  # of the columns, for messages
+
+    @property
+    def engine(self) -> Any:
+        return self.route.engine
+
+    @property
+    def xp(self) -> Namespace:
+        return self.route.engine.xp
+
+    @property
+    def wide(self) -> Any:
+        return widest_float(self.xp, self.engine.device)
+
+
+# Gives a matrix between the columns of x and y. They are the same object when there is no Y.
+Statistic = Callable[[Setting, Columns, Columns], Array]
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or not (isinstance(same := item == item, bool | np.bool_) and same)
+
+
+def _as_labels(value: Any, argument: str) -> tuple[np.ndarray, list[bool]] | None:
+    """Text, dates or objects in a list or NumPy array, as numbers, and which columns are now codes."""
+    if is_table(value) or hasattr(value, "to_frame"):
+        return None
+    if is_array(value := stacked(value, argument)) and not isinstance(value, np.ndarray):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSUTMm" or array.ndim not in (1, 2):
+        return None
+    array = array if array.dtype.kind in "Mm" else np.asarray(value, object)
+    columns, flags = np.full((array.size // max(1, len(array)), len(array)), np.nan), []
+    for column, items in zip(columns, array.T.reshape(columns.shape)):
+        present = ~np.isnat(items) if items.dtype != object else ~np.fromiter(map(_is_missing, items), bool, len(items))
+        items, codes = items[present], {}  # type: ignore[var-annotated]
+        numeric = items.dtype != object or all(isinstance(item, numbers.Real) for item in items)
+        if not numeric:
+            column[present] = [codes.setdefault(item, len(codes)) for item in items]
+        else:  # the order of dates and of whole numbers is all that counts, and no float need hold them
+            exact = items.dtype != object or all(isinstance(item, numbers.Integral) for item in items)
+            column[present] = np.unique(items, return_inverse=True)[1] if exact else items
+        flags.append(not numeric)
+    return columns.T.reshape(array.shape), flags
+
+
+def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
+    """With `reads` "labels", text and categories become codes. With that or "order", no gradient is kept."""
+    if is_sparse(value):
+        raise TypeError(
+            f"{argument} is sparse: make it dense, or measure between the rows of {argument}.T with similarity"
+        )
+    codes, coded = (reads == "labels" and _as_labels(value, argument)) or (None, None)
+    series = hasattr(value, "to_frame") and not is_table(value)
+    array, single, schema = read_rows(
+        value.to_frame() if series else value if codes is None else codes, argument, reads
+    )
+    array = array.T if single and isinstance(array, np.ndarray) else array[0, :][:, None] if single else array
+    array = array if reads == "numbers" else detached(array)
+    names = schema.names if schema else range(array.shape[-1])
+    flags = [column.codes is not None for column in schema.columns] if schema else None
+    flags = coded or flags
+    return Columns(array, names, argument, single or series, value if schema and not series else None, flags)
+
+
+def has_nan(xp: Namespace, values: Array) -> Array:
+    """For each column."""
+    return xp.any(xp.isnan(values), axis=-2)
+
+
+class Variables:
+    """The checked arguments of one call."""
+
+    def __init__(
+        self,
+        X: Any,
+        Y: Any,
+        nan_policy: str,
+        resources: Mapping[str, Any],
+        reads: str = "numbers",
+        batches: bool = False,
+    ) -> None:
+        one_of("nan_policy", nan_policy, NAN_POLICIES)
+        refuse_others(resources, tuple(Resources.__annotations__), "this function")
+        self.x = read_columns(X, "X", reads)
+        self.y = self.x if Y is None else read_columns(Y, "Y", reads)
+        self.nan_policy, self.limits = nan_policy, read_limits(resources, Limits())
+        x, y = self.x.values, self.y.values
+        if any(map(math.isnan, (*x.shape, *y.shape))):
+            raise ValueError("Dask arrays must have a known shape: call compute_chunk_sizes first")
+        if not x.shape[-1] * y.shape[-1]:
+            raise ValueError(f"X and Y must have columns, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        if x.shape[-2] != y.shape[-2]:
+            raise ValueError(f"X and Y must have the same number of rows, got {x.shape[-2]} and {y.shape[-2]}")
+        self.is_dask, self.n = is_dask(x) or is_dask(y), x.shape[-2]
+        if max(x.ndim, y.ndim) > 2 and (not batches or self.is_dask):
+            raise ValueError(f"X and Y must be vectors or matrices, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        if any(1 != a != b != 1 for a, b in zip(x.shape[-3::-1], y.shape[-3::-1])):
+            raise ValueError(
+                f"the batch axes of X and Y must broadcast, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
+            )
+
+    def need_rows(self, least: int, what: str) -> None:
+        if self.n < least:
+            raise ValueError(f"too few rows: {what} needs at least {least}, got {self.n}")
+
+    def compute(self, statistic: Statistic) -> Array:
+        """The statistic, in the input's library."""
+        if self.is_dask:
+            from gpuprox.association._dask import by_column_blocks
+
+            return by_column_blocks(statistic, self)
+        return computed(statistic, self.x, self.y, self.nan_policy, self.limits)
+
+    def shaped(self, result: Array) -> Array:
+        """Without the axes of vectors, and with the names of tables."""
+        x, y = self.x, self.y
+        result = picked(result, x.vector, y.vector)
+        table = x.table if x.table is not None else y.table
+        if table is None or self.is_dask or max(x.values.ndim, y.values.ndim) > 2:
+            return result
+        from gpuprox._inputs.labels import labelled
+
+        return labelled(table, result, x.names, x.names if y.vector else y.names)
+
+
+def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Setting, Columns, Columns]:
+    """Move columns to the engine that suits them."""
+    way = route.choose({"X": x.values, "Y": y.values})
+    real, entered = real_name((x.values, y.values), way.widest), []
+    for columns in [x] if y is x else [x, y]:
+        entered.append(columns._replace(values=countable(way.engine.xp, way.enter(columns.values))))
+        if nan_policy == "raise" and way.engine.eager and "float" in dtype_name(columns.values):
+            gaps = way.engine.xp.nonzero(has_nan(way.engine.xp, entered[-1].values))[-1]
+            if gaps.shape[0]:
+                name = columns.names[int(gaps[0])]
+                raise ValueError(
+                    f"{columns.argument} has NaN in column {name!r}, and nan_policy is 'raise': try 'omit'"
+                )
+    return Setting(way, real, nan_policy == "omit", limits), entered[0], entered[-1]
+
+
+def computed(statistic: Statistic, x: Columns, y: Columns, nan_policy: str, limits: Limits) -> Array:
+    setting, x, y = enter(x, y, nan_policy, limits)
+    ensure_room(setting.engine, 16 * x.count * y.count, (x.count, y.count), "use top_pairs, or fewer columns at a time")
+    with (
+        setting.engine.scope(setting.limits.threads),
+        progress_bar(limits, x.count * y.count) as limits,
+        np.errstate(all="ignore"),
+    ):
+        result = statistic(setting._replace(limits=limits), x, y)
+        return setting.route.leave(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))
