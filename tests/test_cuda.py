@@ -33,7 +33,9 @@ def check_compiles(sources, doubles=True):
             program = nvrtc.createProgram(source, "kernel.cu", [], [])
             nvrtc.compileProgram(program, [*options, f"-arch={card}", "--ptxas-options=-v", "--no-cache"])
             assert set(re.findall(r"(\d+) bytes spill", nvrtc.getProgramLog(program))) == {"0"}
-            assert doubles or not re.search(r"\.f64", nvrtc.getPTX(program).decode())
+            ptx = nvrtc.getPTX(program).decode()
+            assert doubles or not re.search(r"\.f64", ptx)
+            assert not re.search(r"\bmul\.f(32|64)\b", ptx), "with no rounding mode, it may be fused with an addition"
 
 
 @pytest.mark.parametrize("name", MEASURES)
@@ -101,6 +103,13 @@ def test_many_undefined_rows_hide_no_neighbour(gpu, name, undefined, real, rng):
 def test_searches_agree_with_a_matrix_of_subnormal_size(gpu, rng):
     x, y = (np.float32(1e-19 * rng.normal(size=(n, 2))) for n in (4, 700))
     same(gpu.knn(x, y, "sqeuclidean", k=5), by_sorting(gpu.cdist(x, y, "sqeuclidean"), 5))
+
+
+@pytest.mark.second_gpu
+def test_mic_where_a_warp_takes_many_jobs(gpu, rng, monkeypatch):
+    monkeypatch.setattr("gpuprox._backends.cuda.backend._MOST_WARPS", 2)
+    x = rng.normal(size=(150, 3)).round(1)
+    close(gpu.mic(x), gp.mic(x))
 
 
 def run_python(*arguments):

@@ -99,6 +99,7 @@ def test_products_are_rounded_before_they_are_subtracted(eager, real, rng):
     scaled = gp.Measure("scaled", lambda xp, a, b: xp.abs(a * 0.1 - b * 0.1))
     x = rng.random((5, 9)).astype(real)
     assert not eager.cdist(x, x.copy(), scaled).diagonal().any()
+    assert not eager.paired_distances(x, x.copy(), scaled).any()
 
 
 def test_dtypes(each):

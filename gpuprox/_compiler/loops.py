@@ -188,7 +188,6 @@ def best_columns(
                     return
             for level in range(ONE + lane(), levels, LANES):
                 gains[jobs[8 * job + 6] + (level - 1) * stride + j] = best[clumps] - best[level * pitch + clumps]
-            sync()
 
 
 def best_columns_room(n: int, bins: int, cap: int, levels: int) -> tuple[int, int, int]:
