@@ -9,12 +9,14 @@ from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-NAMED = 5  # things that a message lists
+from gpuprox._types import Array, Namespace
+
+MAX_LISTED = 5  # things that a message names
 
 
 def listed(noun: str, names: Sequence[Any]) -> str:
     """As in "rows 1, 4 and 7"."""
-    shown = [repr(name) for name in names[:NAMED]] + ["others"] * (len(names) > NAMED)
+    shown = [repr(name) for name in names[:MAX_LISTED]] + ["others"] * (len(names) > MAX_LISTED)
     return f"{noun} {shown[0]}" if len(shown) == 1 else f"{noun}s {', '.join(shown[:-1])} and {shown[-1]}"
 
 
@@ -42,3 +44,9 @@ def optional(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"this needs {module}: install gpuprox with the extra {extra!r}") from error
+
+
+def columns_where(xp: Namespace, mask: Array, names: Sequence[Any]) -> str:
+    """The columns that a mask marks in any row or batch, in words."""
+    marked = xp.any(xp.reshape(mask, (-1, mask.shape[-1])), axis=0)
+    return listed("column", [names[int(k)] for k in xp.nonzero(marked)[0]])

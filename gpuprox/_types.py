@@ -24,17 +24,17 @@ def widest_float(xp: Namespace, device: Any) -> DType:
     return xp.__array_namespace_info__().dtypes(device=device, kind="real floating").get("float64", xp.float32)
 
 
-def real_name(arrays: tuple[Array, ...], widest: str = "float64") -> str:
+def result_dtype(arrays: tuple[Array, ...], widest: str = "float64") -> str:
     """The dtype of results: float32 for floats that are no wider, and otherwise the widest float."""
     return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest
 
 
-def countable(xp: Namespace, values: Array) -> Array:
+def bool_as_uint8(xp: Namespace, values: Array) -> Array:
     """With booleans as 0 and 1, since the standard neither sorts nor adds them."""
     return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
 
 
-def picked(array: Array, *dropped: bool) -> Array:
+def drop_axes(array: Array, *dropped: bool) -> Array:
     """Without those of its last axes that stand for a vector. NumPy gives a scalar if none is left."""
     if not any(dropped):
         return array

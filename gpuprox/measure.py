@@ -15,7 +15,7 @@ Reduction = Literal["sum", "max"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Measure:
-    """A proximity measure, as small elementwise functions that every engine compiles or runs.
+    """A proximity measure, as small elementwise functions that every backend compiles or runs.
 
     Args:
         name: What errors and `Reference` call it.
@@ -58,7 +58,9 @@ class Measure:
     """`(context, *, options)` gives named values, which the other functions may ask for. `Reference` shows those
     with no leading underscore. A traced function may ask for an array of one row."""
     encode: Hook | None = None
-    """`(xp, rows)` maps rows by array operations that cannot be traced, such as sorting."""
+    """`(xp, rows)` maps rows by array operations that cannot be traced, such as sorting. It may ask for
+    `ranks(rows)`, and for `product(rows, others)`, which is `rows @ others.mT` with the same bits for a row in any
+    block."""
     check: Hook | None = None
     """`(xp, rows, argument)` raises for rows outside the domain, or gives a warning and a mask of its rows."""
     rescale: Hook | None = None
@@ -69,6 +71,9 @@ class Measure:
     """Which of "w", "omit", "sparse" and "bits" apply. With "gaps", the term handles missing values itself."""
     undefined: str = ""
     """The rows for which `prepare` gives NaN, in words."""
+    reflexive: bool = False
+    """Whether, in a matrix of rows against themselves under "omit", a row is at distance 0 and similarity 1 from
+    itself even if all its values are missing."""
     to_euclidean: Hook | None = None
     """For a measure that rises with the Euclidean distance of prepared rows, that distance from the measure."""
 
@@ -97,7 +102,7 @@ class Measure:
     @cached_property
     def options(self) -> tuple[str, ...]:
         """The keywords that this measure takes beyond those that all do."""
-        return (*sorted(self.accepts & {"w", "bits"}), *self.parameters, *(keywords(self.fit) if self.fit else ()))
+        return (*sorted(self.accepts & {"w", "bits"}), *self.parameters, *(keywords_of(self.fit) if self.fit else ()))
 
 
 def _restore(pickled: bytes) -> Measure:
@@ -109,13 +114,15 @@ METRIC = SEMIMETRIC | {"identity", "triangle"}
 
 
 @lru_cache(maxsize=1024)
-def keywords(hook: Hook) -> tuple[str, ...]:
+def keywords_of(hook: Hook) -> tuple[str, ...]:
     """The keyword-only arguments of a function, with "**" if it takes any."""
     parameters = inspect.signature(hook).parameters.values()
     return tuple(p.name if p.kind is p.KEYWORD_ONLY else "**" for p in parameters if p.kind >= p.KEYWORD_ONLY)
 
 
-def call(hook: Hook, available: Mapping[str, Any], *args: Any) -> Any:
+def call_hook(hook: Hook, available: Mapping[str, Any], *args: Any) -> Any:
     """Call a measure's function with the keywords that it asks for."""
-    wanted = keywords(hook)
-    return hook(*args, **(available if "**" in wanted else {k: available[k] for k in wanted if k in available}))
+    wanted = keywords_of(hook)
+    if "**" in wanted:
+        return hook(*args, **available)
+    return hook(*args, **{name: available[name] for name in wanted if name in available})

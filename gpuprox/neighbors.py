@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Unpack
 
 from gpuprox._backends.devices import on_data_device
+from gpuprox._calls import call_of, nearest_neighbors, neighbors_within
 from gpuprox._inputs.options import Options
 from gpuprox._results import Neighbors, RadiusNeighbors
 from gpuprox._types import Array
 from gpuprox.measure import Measure
-from gpuprox.reference import borrowed
 
 
 @on_data_device
@@ -23,8 +23,7 @@ def knn(
     >>> gp.knn([[0], [1], [5]], k=2)
     Neighbors(distances=array([[1., 5.], [1., 4.], [4., 5.]]), indices=array([[1, 2], [0, 2], [1, 0]]))
     """
-    reference, rows = borrowed(X, Y, metric, options)
-    return reference.knn(rows, k=k)
+    return nearest_neighbors(call_of(X, Y, metric, options), k)
 
 
 @on_data_device
@@ -45,5 +44,4 @@ def radius_neighbors(
     >>> gp.radius_neighbors([[1, 1, 0]], [[0, 0, 1], [1, 0, 0], [1, 1, 0]], "jaccard", min_similarity=0.5)
     RadiusNeighbors(distances=array([0. , 0.5]), indices=array([2, 1]), indptr=array([0, 2]))
     """
-    reference, rows = borrowed(X, Y, metric, options)
-    return reference.radius_neighbors(rows, radius=radius, min_similarity=min_similarity, max_neighbors=max_neighbors)
+    return neighbors_within(call_of(X, Y, metric, options), radius, min_similarity, max_neighbors)

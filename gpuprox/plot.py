@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
+from gpuprox._inputs.arrays import count_of, is_sparse
+from gpuprox._inputs.door import read_data
 from gpuprox._messages import optional
 from gpuprox._results import to_host
 from gpuprox._types import Array
@@ -61,7 +62,8 @@ def heatmap(
     >>> heatmap(gp.cdist([[0], [9], [1]]), labels="abc", cluster=True).get_xticklabels()[0].get_text()
     'b'
     """
-    array, single, schema = read_rows(P, "P")
+    data = read_data(P, "P")
+    array, single, schema = data.array, data.is_vector, data.schema
     if single or array.ndim != 2 or 0 in array.shape:
         raise ValueError(f"P must be a matrix with some entries, got shape {tuple(array.shape[single:])}")
     matrix, square = to_host(array.toarray() if is_sparse(array) else array), array.shape[0] == array.shape[1]

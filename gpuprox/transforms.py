@@ -11,18 +11,19 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import as_array, is_table, number_of, read_rows
+from gpuprox._inputs.arrays import as_array, is_table, number_of
+from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
 from gpuprox._numerics.exact import around_nan
-from gpuprox._types import Array, Namespace, real_name, widest_float
+from gpuprox._types import Array, Namespace, result_dtype, widest_float
 
 Given = ParamSpec("Given")
 
 
 def as_reals(value: Any, argument: str) -> tuple[Namespace, Array]:
-    array = read_rows(value, argument).array if is_table(value) else as_array(value, argument)
+    array = read_data(value, argument, vector="keep").array
     xp = array_namespace(array)
-    real = xp.float32 if real_name((array,)) == "float32" else widest_float(xp, device(array))
+    real = xp.float32 if result_dtype((array,)) == "float32" else widest_float(xp, device(array))
     return xp, xp.astype(array, real, copy=False)
 
 
@@ -50,9 +51,9 @@ def _like(table: Any, result: Array) -> Array:
     """A table's result has its labels."""
     if not is_table(table):
         return result
-    from gpuprox._inputs.labels import labelled
+    from gpuprox._inputs.result_tables import labelled
 
-    return labelled(table, result, getattr(table, "index", None), read_rows(table, "P").schema.names)  # type: ignore[union-attr]
+    return labelled(table, result, getattr(table, "index", None), read_data(table, "P").schema.names)  # type: ignore[union-attr]
 
 
 def _keeps_labels(function: Callable[Given, Array]) -> Callable[Given, Array]:
@@ -68,12 +69,12 @@ def _aligned(parts: Sequence[Any]) -> list[Any]:
     """Tables with their columns, and in pandas their rows, in the order of the first."""
     if not (parts and all(map(is_table, parts))):
         return list(parts)
-    schema, index = read_rows(parts[0], "similarities").schema, getattr(parts[0], "index", None)
+    schema, index = read_data(parts[0], "similarities").schema, getattr(parts[0], "index", None)
     same_rows = [
         index is not None and index.is_unique and set(getattr(part, "index", ())) == set(index) for part in parts
     ]
     return [
-        read_rows(part.loc[index] if same else part, "similarities", like=schema).array
+        read_data(part.loc[index] if same else part, "similarities", like=schema).array
         for part, same in zip(parts, same_rows)
     ]
 

@@ -18,10 +18,10 @@ import gpuprox as gp
 @pytest.fixture
 def launched(gpu, monkeypatch):
     """The sources of the kernels that a test launches."""
-    from gpuprox._backends.cuda.device import Card
+    from gpuprox._backends.cuda.device import Device
 
-    sources, launch = set(), Card.launch
-    monkeypatch.setattr(Card, "launch", lambda self, source, *rest: sources.add(source) or launch(self, source, *rest))
+    sources, launch = set(), Device.launch
+    monkeypatch.setattr(Device, "launch", lambda gpu, source, *rest: sources.add(source) or launch(gpu, source, *rest))
     return sources
 
 
@@ -107,7 +107,7 @@ def test_searches_agree_with_a_matrix_of_subnormal_size(gpu, rng):
 
 @pytest.mark.second_gpu
 def test_mic_where_a_warp_takes_many_jobs(gpu, rng, monkeypatch):
-    monkeypatch.setattr("gpuprox._backends.cuda.backend._MOST_WARPS", 2)
+    monkeypatch.setattr("gpuprox._backends.cuda.loops._MAX_WARPS", 2)
     x = rng.normal(size=(150, 3)).round(1)
     close(gpu.mic(x), gp.mic(x))
 

@@ -10,13 +10,12 @@ from test_information import by_loop
 from test_neighbors import by_sorting, same, within
 
 import gpuprox as gp
-from gpuprox._backends.cpu import backend as engine
 from gpuprox._backends.cpu import sparse as sparse_kernels
+from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._backends.portable import backend as portable
 from gpuprox._numerics import bits
-from gpuprox._pairwise import kd_tree as boxes
-from gpuprox._pairwise import screening
-from gpuprox._pairwise.comparison import Query
+from gpuprox._pairwise import kd_tree, screening
+from gpuprox._pairwise.comparison import Comparison
 from gpuprox.association import _counting as counting
 
 
@@ -39,14 +38,14 @@ def awkward(rng, kind, n, width):
 @pytest.fixture
 def screened(monkeypatch, spy):
     """The rounds of screening, which is turned on even where the processor would gain nothing by it."""
-    monkeypatch.setattr(screening, "is_faster", lambda: True)
+    monkeypatch.setattr(Cpu, "tuning", Cpu().tuning._replace(screened_widths=range(12, 4096)))
     return spy(screening.Screening, "_survivors")
 
 
 def surviving_shares(rounds):
     """For each round that did not fall back on the plain kernel, the share of its pairs that were measured."""
     pruned = [(*call.arguments[:2], call.result) for call in rounds if call.result is not None]
-    return [len(found.rows) / (len(index) * search.x.count) for search, index, found in pruned]
+    return [len(found.i) / (len(index) * search.job.x.count) for search, index, found in pruned]
 
 
 @pytest.mark.filterwarnings("ignore:.*is NaN for rows")
@@ -82,43 +81,43 @@ def test_screening_at_each_vector_width(on_cpu, screened, real, rng):
 
 @pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny"])
 @pytest.mark.parametrize(("name", "width"), [("euclidean", 2), ("sqeuclidean", 1), ("cosine", 3)])
-def test_boxes_change_nothing(name, width, kind, rng, monkeypatch, spy):
+def test_the_tree_changes_nothing(name, width, kind, rng, monkeypatch, spy):
     y = awkward(rng, kind, 13_001, width).astype("float32")
     x = 1.5 * y[:6200]
-    searches, scans = spy(boxes, "nearest"), spy(engine.Cpu, "offer")
+    searches, scans = spy(kd_tree, "nearest"), spy(Cpu, "run")
     pruned = gp.knn(y, None, name, k=3), gp.knn(x, y, name, k=70)
     assert len(searches) == 2
     if kind in ("normal", "clustered"):
-        measured = sum(scan.arguments[1].x.count * len(scan.arguments[-1]) for scan in scans)
+        measured = sum(job.x.count * len(job.y_index) for _, job, _ in (scan.arguments for scan in scans))
         assert measured < 0.4 * (len(x) + len(y)) * len(y)
-    monkeypatch.setattr(boxes, "suits", lambda job, k: False)
+    monkeypatch.setattr(kd_tree, "is_quicker", lambda backend, job, k: False)
     same(pruned[0], gp.knn(y, None, name, k=3))
     same(pruned[1], gp.knn(x, y, name, k=70))
 
 
 def test_sparse_rows_are_compared_on_their_shared_columns(on_cpu, real, rng, spy):
     x, y = (rng.normal(size=(n, 21)).clip(0).astype(real) for n in (60, 200))
-    launches = spy(sparse_kernels.SparseLaunch, "_scattered")
+    launches = spy(sparse_kernels.SparseLaunch, "_scatter_if_it_fits")
     found = gp.knn(sparse.csr_array(x), sparse.csr_array(y), "cosine", k=3)
     close(found.distances, np.sort(distance.cdist(x, y, "cosine"))[:, :3], real)
-    assert [launch.arguments[0].kind for launch in launches] == [sparse_kernels.Scatter]
+    assert [launch.arguments[0].layout_type for launch in launches] == [sparse_kernels.ScatterLayout]
 
 
 def test_booleans_are_compared_as_words(fused, rng, spy):
-    x, packings = rng.random((9, 70)) < 0.5, spy(bits, "words")
+    x, packings = rng.random((9, 70)) < 0.5, spy(bits, "packed_words")
     close(fused.pdist(x, "jaccard"), distance.pdist(x, "jaccard"))
     assert [packing.result.shape for packing in packings] == [(9, 2)]
 
 
 @pytest.mark.parametrize(("size", "is_safe"), [(1, True), (1e-25, False)])
 def test_equal_rows_skip_the_repair_only_where_nothing_can_underflow(fused, size, is_safe, rng, spy):
-    x, surveys = np.float32(size * rng.integers(0, 2, (260, 2))), spy(Query, "_cannot_underflow")
+    x, surveys = np.float32(size * rng.integers(0, 2, (260, 2))), spy(Comparison, "_cannot_underflow")
     np.testing.assert_allclose(fused.cdist(x), distance.cdist(x, x), rtol=1e-6)
     assert [survey.result for survey in surveys] == [is_safe]
 
 
 def test_float32_gradients_go_through_a_matrix_product(rng, spy):
-    x, products = rng.random((50, 9), "float32"), spy(portable, "multiplied_totals")
+    x, products = rng.random((50, 9), "float32"), spy(portable, "compute_totals_by_products")
     close(gp.cdist(require("torch").tensor(x, requires_grad=True)).detach(), distance.cdist(x, x), "float32")
     assert [product.result for product in products] == [True]
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse
 
 import gpuprox as gp
-from gpuprox._compiler import graph
-from gpuprox._compiler.trace import Symbol, Symbolic, as_node, as_real
+from gpuprox._compiler import graph, proofs
+from gpuprox._compiler.trace import Symbol, Symbolic, number_node
 
 # On small multiples of 1/2 these are exact in float64, so that no rounding can turn a comparison.
 EXACT = [
@@ -126,16 +126,16 @@ def test_random_measures_on_sparse_rows(seed):
 
 def test_what_is_proved_of_random_terms():
     values = np.array([-2, -1, -0.5, -0.0, 0, 0.5, 1, 3, np.nan])[:, None]
-    proofs = {"symmetric": 0, "spreads": 0}
+    proved = {"symmetric": 0, "spreads": 0}
     for seed in range(3000):
         text = random_term(seed)
         traced = function_of(text)(Symbolic("float64"), Symbol(graph.X), Symbol(graph.Y))
-        root, terms = as_real(as_node(traced)), plain_terms(text, values, values)[..., 0]
-        if graph.is_symmetric(root):
-            proofs["symmetric"] += 1
+        root, terms = number_node(traced), plain_terms(text, values, values)[..., 0]
+        if proofs.is_symmetric(root):
+            proved["symmetric"] += 1
             np.testing.assert_array_equal(terms, terms.T, text)
         for leaf, with_nan in ((graph.X, terms[-1]), (graph.Y, terms[:, -1])):
-            if graph.spreads_nan(root, leaf):
-                proofs["spreads"] += 1
+            if proofs.spreads_nan(root, leaf):
+                proved["spreads"] += 1
                 assert np.isnan(with_nan).all(), text
-    assert min(proofs.values()) > 300
+    assert min(proved.values()) > 300

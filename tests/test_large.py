@@ -12,8 +12,10 @@ from references import OPTIONS, close, sample
 from test_neighbors import same
 
 import gpuprox as gp
-from gpuprox._backends import dispatch as route
-from gpuprox._pairwise.comparison import Query
+from gpuprox._backends import dispatch
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.compose import Dtypes, Specialization, programs_of
+from gpuprox._pairwise.comparison import Comparison
 
 NAMES = ["euclidean", "cosine", "jaccard", "mahalanobis", "gower"]
 
@@ -25,7 +27,7 @@ def mapped(folder, array):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_memory_mapped_input_and_output(name, rng, tmp_path, spy):
-    splits = spy(Query, "_piece_spans")
+    splits = spy(Comparison, "input_blocks")
     x, y = sample(rng, name, 90), sample(rng, name, 200)
     disk, small = mapped(tmp_path, y), {"memory": 16_000}
     out = np.memmap(tmp_path / "out", float, "w+", shape=(90, 200))
@@ -72,7 +74,7 @@ def test_pieces_are_copied_ahead_through_pinned_memory(gpu, dtype, rng, tmp_path
 
 
 def test_without_cupy_the_message_names_the_extra(monkeypatch):
-    monkeypatch.setattr(route, "find_spec", lambda name: None)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="cuda12"):
         gp.cdist([[1.0]], device="cuda")
 
@@ -91,18 +93,21 @@ def test_a_search_stays_within_memory(name, dtype, rng, tmp_path):
 
 def test_offsets_are_64_bit(tmp_path):
     """Only the last rows of a matrix past 2^31 entries are computed, so the rest of the file is never made."""
-    from gpuprox._backends.cpu import launch, sinks
-    from gpuprox.reference import borrowed
+    from gpuprox._backends.cpu import sinks
+    from gpuprox._backends.cpu.launch import Launch, tasks_of
 
     n = 65_537
-    rows = np.arange(n, dtype="float32")[:, None]
-    query = borrowed(rows, None, "cityblock", {})[0]._query(None, {})[0]
-    for sink, size, stride in ((sinks.matrix, n * n, n), (sinks.condensed, n * (n - 1) // 2, 0)):
+    rows = Rows(np.arange(n, dtype="float32")[:, None])
+    program = programs_of(Specialization(gp.measures()["cityblock"], Dtypes("float32", "float32"))).distance
+    for sink, size, last in (
+        (sinks.MatrixSink(), n * n, [2, 1, 0]),
+        (sinks.CondensedSink(), n * (n - 1) // 2, [1, 2, 1]),
+    ):
         out = np.memmap(tmp_path / "out", "float32", "w+", shape=size)
-        own = launch.Launch(query.job(query.plan.formula.distance, query.held(), query.held()))
-        split = own.choose_grid(sink)._replace(rows=[(n - 3, n)])
-        own.run(launch.grid_tasks(split, launch.address(out), stride))
-        assert out[-3:].tolist() == ([2, 1, 0] if stride else [1, 2, 1])
+        launch = Launch(Job(program, rows, rows))
+        last_rows = launch.prepare_all_pairs(sink)._replace(x_blocks=[(n - 3, n)])
+        launch.run(tasks_of(last_rows, out=out.ctypes.data, out_row_stride=n))
+        assert out[-3:].tolist() == last
 
 
 def test_several_threads_at_once(rng):

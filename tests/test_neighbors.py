@@ -6,7 +6,7 @@ from backends import require
 from references import MEASURES, OPTIONS, close, sample, soergel
 
 import gpuprox as gp
-from gpuprox._pairwise import collectors as search
+from gpuprox._pairwise import searches
 
 
 def by_sorting(matrix, k, own=False):
@@ -110,7 +110,7 @@ def test_radius_search_is_refused_under_jit():
 
 
 def test_output_that_outgrows_memory(engine, monkeypatch):
-    monkeypatch.setattr(search, "_BYTES_PER_PAIR", 2**30)
+    monkeypatch.setattr(searches, "_BYTES_PER_FOUND_PAIR", 2**30)
     with pytest.raises(MemoryError, match="max_neighbors"):
         engine.radius_neighbors(np.zeros((99, 1)), radius=1)
 

@@ -1,158 +1,194 @@
-"""What an engine is given: prepared rows, the operands they share, and the limits of the call."""
+"""The contract between a backend and all the code above it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpuprox._types import Array
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.reductions import Pairs, Reduction, TopK
+from gpuprox._inputs.limits import DEFAULT_MEMORY, Limits, Share
+from gpuprox._types import Array, DType, Namespace
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from gpuprox._compiler.graph import Program
-
-DEFAULT_MEMORY = 256 * 2**20
-NO_SKIP = -(2**62)  # a diagonal that no matrix has
-
-
-class Csr:
-    """Sparse rows, with each row's columns in order. Places and columns are 64-bit."""
-
-    def __init__(self, data: Array, columns: Array, starts: Array, width: int) -> None:
-        self.data, self.columns, self.starts = data, columns, starts
-        self.shape, self.itemsize = (starts.shape[0] - 1, width), data.itemsize
-
-    def __getitem__(self, key: tuple[Any, slice, slice]) -> Csr:
-        return Csr(self.data, self.columns, self.starts[key[1].start : key[1].stop + 1], self.shape[1])
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-class Rows(NamedTuple):
-    values: Array  # (..., n, width) in C order, or a `Csr`
-    notes: Array = None  # (..., n, k), if there are any
+class Tuning(NamedTuple):
+    """The sizes at which one way of computing overtakes another. Code above a backend chooses by these alone."""
 
-    def __call__(self, start: int, stop: int) -> Rows:
-        """A range of the rows."""
-        stop = min(stop, self.count)
-        return Rows(self.values[..., start:stop, :], None if self.notes is None else self.notes[..., start:stop, :])
-
-    def contiguous(self, xp: Any) -> Rows:
-        return Rows(*(None if part is None else xp.ascontiguousarray(part) for part in self))
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.values.shape[-2]
-
-    @property
-    def note_count(self) -> int:
-        return 0 if self.notes is None else self.notes.shape[-1]
+    block_numbers: float
+    """Numbers in a block of rows, for array code whose result depends on where the blocks are cut."""
+    max_block_bytes: float = math.inf
+    """Temporaries beyond this leave the cache, however much `memory` allows."""
+    max_tree_width: int = 0
+    """The widest rows for which a k-d tree speeds up a search."""
+    screened_widths: range = range(0)
+    """The widths for which screening by 8-bit copies speeds up a search."""
+    max_kernel_product_width: int = 0
+    """The longest dot product for which our kernel is quicker than the library's matrix product."""
+    min_counted_pairs: float = math.inf
+    """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
+    loop_job_work: float = 0
+    """The work that one job of a loop should hold, to pay for starting it."""
 
 
-class Found(NamedTuple):
-    """A list of pairs. Rows are numbered through all the batches."""
-
-    rows: Array
-    columns: Array
-    values: Array
+HOST_TUNING = Tuning(block_numbers=2**18, max_block_bytes=2**25)
+GPU_TUNING = Tuning(block_numbers=2**22)
 
 
-class Tally:
-    """Counts the pairs that a search has found, and stops it before they outgrow memory."""
+class LoopRunner(Protocol):
+    def __call__(
+        self, loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
+    ) -> Array:
+        """Run a loop (see `_compiler/loops.py`) over a table of jobs, whose last column is their work.
 
-    def __init__(self, most: float) -> None:
-        self.most, self._counts = most, [0]
-
-    def check(self, count: int) -> None:
-        if sum(self._counts) + count > self.most:
-            raise MemoryError(
-                f"the search finds more than {self.most:,.0f} pairs, which would not fit in memory: "
-                "pass max_neighbors, tighten the threshold, or search fewer rows at a time"
-            )
-
-    def add(self, count: int) -> None:
-        self.check(count)
-        self._counts.append(count)
+        Each worker has `scratch_size` 64-bit integers, at first zero. Returns the scratch of one worker.
+        """
 
 
-class Limits(NamedTuple):
-    memory: int = DEFAULT_MEMORY
-    threads: int | None = None
-    progress: bool = False
-    advance: Callable[[int], Any] | None = None  # told of each number of pairs done
+class Backend(Protocol):
+    """Runs jobs on the arrays of one library and device. It owns no data, and serves any number of calls at once.
+
+    A backend subclasses this and implements the abstract methods. The others have defaults.
+    """
+
+    xp: Namespace
+    device: Any
+    index_dtype: DType
+    run_loop: LoopRunner | None = None
+    """None unless it compiles irregular loops."""
+    can_read_values: bool = True
+    """False under `jit`. Most code needs only `is_true` and `may_be_true`."""
+    needs_gradients: bool = False
+
+    def __hash__(self) -> int:
+        return id(self)
 
     @property
-    def quiet(self) -> Limits:
-        """For work on the side, which is not progress."""
-        return self._replace(advance=None) if self.advance else self
+    @abstractmethod
+    def tuning(self) -> Tuning: ...
 
+    # Programs.
 
-class Screen(NamedTuple):
-    """Says that a search may prune by the Euclidean distance of the rows."""
+    @abstractmethod
+    def supports(self, op: str) -> bool:
+        """Whether programs may use an operation of `_compiler/ops.py`. One that it lacks raises."""
 
-    to_euclidean: Callable[[Array], Array]
-    reach: float  # no pair is wanted beyond this distance
-    cache: dict[str, Any] | None  # kept with y, if y is
+    @abstractmethod
+    def run(self, job: Job, reduction: Reduction[Result]) -> Result:
+        """Run the program on the pairs of the job, and keep what the reduction asks for."""
 
+    @abstractmethod
+    def map_rows(self, job: Job, out: Array | None = None) -> Rows:
+        """Run the program on each row of x. An output per column gives new values, and the others are statistics.
 
-class Job(NamedTuple):
-    program: Program
-    x: Rows
-    y: Rows
-    columns: Array | None = None  # (..., k, width), with the batch axes of y or none
-    scalars: tuple[float, ...] = ()
-    limits: Limits = Limits()
-    mirrored: bool = False  # x is y and the program is symmetric
-    screen: Screen | None = None
+        `out`, and more than one output, are only for a backend whose tuning allows screening.
+        """
 
-    @property
-    def batch(self) -> tuple[int, ...]:
-        x, y = self.x.values.shape[:-2], self.y.values.shape[:-2]
-        return tuple(x) if x == y else np.broadcast_shapes(x, y)
+    @abstractmethod
+    def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
+        """An empty list of k neighbours for each row."""
 
-    def owners(self) -> np.ndarray:
-        """For each batch of the result, the flat batch of x, of y and of the columns that it reads."""
-        shapes = self.x.values.shape, self.y.values.shape, () if self.columns is None else self.columns.shape
-        ranges = (np.arange(math.prod(shape[:-2])).reshape(shape[:-2]) for shape in shapes)
-        return np.stack([np.broadcast_to(own, self.batch).ravel() for own in ranges], axis=1)
+    # Memory and threads.
 
+    @abstractmethod
+    def free_bytes(self) -> float: ...
 
-def spans(count: int, step: float) -> list[tuple[int, int]]:
-    """Consecutive (start, stop) ranges of at most `step`, and at least 1, that cover `count`."""
-    size = max(1, int(step))
-    return [(start, min(start + size, count)) for start in range(0, count, size)]
+    def ensure_room(self, size: int, shape: tuple[int, ...], advice: str) -> None:
+        """Refuse at once to make a result that cannot fit."""
+        if size > DEFAULT_MEMORY and size > (free := self.free_bytes()):
+            sizes = f"needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free"
+            raise MemoryError(f"a result of shape {shape} {sizes}: {advice}")
 
+    def block_bytes(self, limits: Limits, share: float = Share.SCRATCH) -> float:
+        """How much the temporaries of one block of array code should take."""
+        return min(limits.bytes_for(share), self.tuning.max_block_bytes)
 
-def spans_of_work(work: np.ndarray, step: float) -> list[tuple[int, int]]:
-    """Consecutive ranges of items that each hold about `step` of work, or one item."""
-    starts = np.flatnonzero(np.diff((np.cumsum(work) - 1) // step, prepend=-1)).tolist()
-    return list(zip(starts, [*starts[1:], len(work)]))
+    def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
+        """Within this, arrays are made on the backend's device, and all work keeps to `threads`."""
+        return nullcontext()
 
+    def for_each(self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
+        """Call a function on each item, side by side if the backend has threads."""
+        for item in items:
+            function(item)
 
-def free_host_bytes() -> float:
-    import psutil
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], limits: Limits) -> Iterable[Result]:
+        """As `for_each`, but gives the results in order, and holds only a few of them at a time."""
+        return map(function, items)
 
-    return psutil.virtual_memory().available
+    # Values.
 
+    def is_true(self, condition: Array) -> bool:
+        """Whether a condition is known to hold. Under `jit` none is, so checks pass and shortcuts are not taken."""
+        return self.can_read_values and bool(condition)
 
-def ensure_room(engine: Any, size: int, shape: tuple[int, ...], advice: str) -> None:
-    """Refuse at once to make a result that cannot fit: on the engine's device, or with no engine on the host."""
-    if size > DEFAULT_MEMORY and size > (free := engine.free_bytes() if engine else free_host_bytes()):
-        sizes = f"needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free"
-        raise MemoryError(f"a result of shape {shape} {sizes}: {advice}")
+    def may_be_true(self, condition: Array) -> bool:
+        return not self.can_read_values or bool(condition)
 
+    # Array operations that the standard lacks, or that a backend can do more quickly.
 
-def progress_bar(limits: Limits, total: int) -> AbstractContextManager[Limits]:
-    return _shown(limits, total) if limits.progress else nullcontext(limits)
+    def arange(self, *bounds: int) -> Array:
+        return self.xp.arange(*bounds, dtype=self.index_dtype, device=self.device)
 
+    def contiguous(self, array: Array, dtype: str) -> Array:
+        """The array as programs read it: in this dtype and, for a kernel, in C order."""
+        return self.xp.astype(array, getattr(self.xp, dtype), copy=False)
 
-@contextmanager
-def _shown(limits: Limits, total: int) -> Iterator[Limits]:
-    from tqdm.auto import tqdm
+    def transposed(self, array: Array) -> Array:
+        return array.mT
 
-    with tqdm(total=total, unit="pair", unit_scale=True) as bar:
-        yield limits._replace(advance=lambda done: bar.update(min(done, total - bar.n)))
-        bar.update(total - bar.n)
+    def unsort(self, values: Array, order: Array) -> Array:
+        """Put values that follow an `argsort` along the last axis back in their first places."""
+        return self.xp.take_along_axis(values, self.xp.argsort(order, axis=-1, stable=False), axis=-1)
+
+    def fill_diagonal(self, matrix: Array, offset: int, value: float) -> Array:
+        """The matrix with this value at each (i, i + offset). The default writes in place, as NumPy and CuPy can."""
+        n, m = matrix.shape[-2:]
+        first = max(0, -offset)
+        rows = self.arange(first, max(first, min(n, m - offset)))
+        matrix[..., rows, rows + offset] = value
+        return matrix
+
+    def concat_blocks(self, blocks: Iterable[Array], length: int, axis: int, out: Array | None = None) -> Array:
+        """Concatenate along a negative axis to a known length. The default holds only one block at a time."""
+        blocks = iter(blocks)
+        if out is None:
+            first = next(blocks)
+            if first.shape[axis] == length:
+                return first
+            shape = list(first.shape)
+            shape[axis] = length
+            out = self.xp.empty(tuple(shape), dtype=first.dtype, device=self.device)
+            blocks = chain([first], blocks)
+        start = 0
+        later_axes = [slice(None)] * (-1 - axis)
+        for block in blocks:
+            stop = start + block.shape[axis]
+            out[(..., slice(start, stop), *later_axes)] = block
+            start = stop
+        return out
+
+    def map_blocks(
+        self, function: Callable[[Array], Array], array: Array, blocks: Sequence[tuple[int, int]], limits: Limits
+    ) -> Array:
+        """Apply a function that treats each row alone to these blocks of rows, and concatenate the results."""
+        results = (function(array[..., start:stop, :]) for start, stop in blocks)
+        return self.concat_blocks(results, array.shape[-2], -2)
+
+    def sort_pairs(self, pairs: Pairs, row_count: int, limits: Limits) -> tuple[Array, Array, Array]:
+        """The values and `j` of pairs in order of (i, value, j), and where each row starts: a CSR matrix."""
+        xp = self.xp
+        order = xp.argsort(pairs.j, stable=True)
+        for key in (pairs.values, pairs.i):
+            order = xp.take(order, xp.argsort(xp.take(key, order), stable=True))
+        rows = xp.astype(xp.take(pairs.i, order), self.index_dtype, copy=False)
+        return xp.take(pairs.values, order), xp.take(pairs.j, order), xp.searchsorted(rows, self.arange(row_count + 1))

@@ -1,4 +1,4 @@
-"""Choose the engine for some arrays, and carry arrays to it and back."""
+"""Choose the route, and so the backend, for the arrays of a call. No other module makes that choice."""
 
 from __future__ import annotations
 
@@ -6,118 +6,48 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import gpu_number
-from gpuprox._inputs.arrays import as_array, is_array, is_sparse, is_table, is_traced, library, read_rows
-from gpuprox._types import Array, Namespace, dtype_name, widest_float
+from gpuprox._backends.routes import JaxRoute, Route, StreamingRoute, TorchRoute
+from gpuprox._inputs.arrays import is_array, is_sparse, is_traced, library
+from gpuprox._types import Array, Namespace, widest_float
+
+if TYPE_CHECKING:
+    from gpuprox._backends.cuda.backend import Cuda
 
 _DLPACK_HOST = 1
 
 
-def _same(array: Array) -> Array:
-    return array
-
-
-class Route(NamedTuple):
-    engine: Any
-    enter: Callable[[Array], Array] = _same
-    leave: Callable[[Array], Array] = _same
-    widest: str = "float64"
-    library: str = "numpy"
-    streams: bool = False  # host arrays go through the engine's device in pieces
-
-    def operand(self, value: Any, argument: str) -> Array:
-        """An option such as `w`, given in the data's library or on the host, as one of the engine's arrays."""
-        array = read_rows(value, argument).array if is_table(value) else as_array(value, argument)
-        xp, device = self.engine.xp, self.engine.device
-        if library(array) == self.library != "numpy":
-            return self.enter(array)
-        if library(array) not in ("numpy", "cupy" if self.streams else "numpy"):
-            raise TypeError(f"{argument} is a {library(array)} array, but the data is from {self.library}: convert one")
-        narrow = array.dtype.itemsize == 8 and widest_float(xp, device) == xp.float32
-        return xp.asarray(array.astype("float32") if narrow else array.copy(), device=device)
-
-
-@cache
-def cpu_route() -> Route:
-    from gpuprox._backends.cpu.backend import Cpu
-
-    return Route(Cpu())
-
-
-def cuda_engine(device: int | None) -> Any:
-    if not find_spec("cupy"):
-        raise ImportError("the GPU needs CuPy: install gpuprox with the extra cuda12 or cuda13, to match the driver")
-    from gpuprox._backends.cuda.backend import engine_on
-
-    return engine_on(device)
-
-
-@cache
-def _portable_route(xp: Namespace, device: Any, name: str, on_host: bool, eager: bool, gradients: bool) -> Route:
-    from gpuprox._backends.portable.backend import Portable
-
-    recompute = None
-    if name == "torch" and gradients and eager:
-        from torch.utils.checkpoint import checkpoint
-
-        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    engine = Portable(xp, device, on_host=on_host, eager=eager, gradients=gradients, recompute=recompute)
-    return Route(engine, widest=_widest(xp, device), library=name)
-
-
-def _widest(xp: Namespace, device: Any) -> str:
-    return "float32" if widest_float(xp, device) == xp.float32 else "float64"
-
-
-@cache
-def _borrowed_route(xp: Namespace, device: Any, name: str, widest: str, engine: Any) -> Route:
-    """Eager PyTorch and JAX arrays lend their memory to a fused engine."""
-
-    def enter(array: Array) -> Array:
-        array = array.detach().resolve_neg() if name == "torch" else array
-        return engine.xp.from_dlpack(xp.astype(array, xp.float32) if dtype_name(array) == "bfloat16" else array)
-
-    def leave(array: Array) -> Array:
-        if not engine.on_host:
-            from gpuprox._backends.cuda import interop
-
-            return interop.to_torch(array) if name == "torch" else interop.to_jax(array)
-        return xp.asarray(array if array.flags.writeable else array.copy(), device=device)
-
-    return Route(engine, enter, leave, widest, name)
-
-
-def _check_together(arrays: Mapping[str, Array], property_of: Callable[[Array], Any], what: str) -> None:
-    (first, one), *others = ((argument, property_of(array)) for argument, array in arrays.items())
-    for argument, other in others:
-        if other != one:
-            error = TypeError if what == "library" else ValueError
-            raise error(f"{argument} and {first} must share a {what}, got {other} and {one}: move one to the other's")
-
-
-def choose(arrays: Mapping[str, Array], options: Iterable[Any] = (), device: str | None = None) -> Route:
-    """`options` may hold arrays too, which matter if they need gradients."""
+def choose_route(arrays: Mapping[str, Array], options: Iterable[Any] = (), device: str | None = None) -> Route:
+    """`arrays` are named for messages. `options` may hold arrays too, which matter if they need gradients."""
     if device is None and all(type(array) is np.ndarray for array in arrays.values()):
-        return cpu_route()
-    _check_together(arrays, library, "library")
+        return _cpu_route()
+    _check_shared(arrays, library, "library", TypeError)
     first = next(iter(arrays.values()))
     name = library(first)
     if name == "numpy":
-        if device in (None, "cpu"):
-            return cpu_route()
-        if any(map(is_sparse, arrays.values())):
-            raise ValueError("device='cuda' streams dense rows: for sparse ones, pass CuPy sparse matrices")
-        return Route(cuda_engine(int(device[5:]) if device != "cuda" and device else None), streams=True)
+        return _host_route(arrays, device)
     if device is not None:
         _check_already_on(device, first)
     if name == "cupy":
-        _check_together(arrays, gpu_number, "device")
-        return Route(cuda_engine(gpu_number(first)), library=name)
-    return _foreign_route(arrays, [*arrays.values(), *filter(is_array, options)], name)
+        _check_shared(arrays, gpu_number, "device", ValueError)
+        return _cupy_route(_cuda(gpu_number(first)))
+    return _other_library_route(arrays, [*arrays.values(), *filter(is_array, options)], name)
+
+
+def _check_shared(
+    arrays: Mapping[str, Array], property_of: Callable[[Array], Any], what: str, error: type[Exception]
+) -> None:
+    (first, expected), *others = ((argument, property_of(array)) for argument, array in arrays.items())
+    for argument, got in others:
+        if got != expected:
+            raise error(
+                f"{argument} and {first} must share a {what}, got {got} and {expected}: move one to the other's"
+            )
 
 
 def _check_already_on(device: str, array: Array) -> None:
@@ -131,21 +61,85 @@ def _check_already_on(device: str, array: Array) -> None:
         )
 
 
-def _foreign_route(arrays: Mapping[str, Array], everything: list[Array], name: str) -> Route:
+@cache
+def _cpu_route() -> Route:
+    from gpuprox._backends.cpu.backend import Cpu
+
+    return Route(Cpu(), "numpy")
+
+
+def _cuda(number: int | None) -> Cuda:
+    if not find_spec("cupy"):
+        raise ImportError("the GPU needs CuPy: install gpuprox with the extra cuda12 or cuda13, to match the driver")
+    from gpuprox._backends.cuda.backend import backend_on
+
+    return backend_on(number)
+
+
+@cache
+def _cupy_route(backend: Cuda) -> Route:
+    return Route(backend, "cupy")
+
+
+@cache
+def _streaming_route(backend: Cuda) -> Route:
+    return StreamingRoute(backend, _cpu_route().backend)
+
+
+def _host_route(arrays: Mapping[str, Array], device: str | None) -> Route:
+    if device is None or device == "cpu":
+        return _cpu_route()
+    if any(map(is_sparse, arrays.values())):
+        raise ValueError("device='cuda' streams dense rows: for sparse ones, pass CuPy sparse matrices")
+    number = None if device == "cuda" else int(device.removeprefix("cuda:"))
+    return _streaming_route(_cuda(number))
+
+
+def _other_library_route(arrays: Mapping[str, Array], with_options: list[Array], name: str) -> Route:
     from array_api_compat import array_namespace, device
 
     first = next(iter(arrays.values()))
     xp = array_namespace(first)
-    if any(map(is_traced, everything)):
-        return _portable_route.__wrapped__(xp, device(first) if name == "torch" else None, name, False, False, True)
-    _check_together(arrays, device, "device")
-    where = device(first)
-    gradients = any(getattr(array, "requires_grad", False) for array in everything)
-    gradients = gradients and sys.modules["torch"].is_grad_enabled()
+    if any(map(is_traced, with_options)):
+        return _traced_route(xp, device(first) if name == "torch" else None, name)
+    _check_shared(arrays, device, "device", ValueError)
     number = gpu_number(first)
     is_sharded = name == "jax" and len(first.devices()) > 1
     on_host = number is None and not is_sharded and first.__dlpack_device__()[0] == _DLPACK_HOST
-    if name in ("torch", "jax") and not gradients and (on_host or number is not None):
-        engine = cpu_route().engine if on_host else cuda_engine(number)
-        return _borrowed_route(xp, where, name, _widest(xp, where), engine)
-    return _portable_route(xp, where, name, on_host, True, gradients)
+    has_leaves = any(getattr(array, "requires_grad", False) for array in with_options)
+    needs_gradients = has_leaves and sys.modules["torch"].is_grad_enabled()
+    if name in ("torch", "jax") and not needs_gradients and (on_host or number is not None):
+        backend = _cpu_route().backend if on_host else _cuda(number)
+        return _borrowing_route(backend, name, _widest_float_name(xp, device(first)), xp, device(first))
+    return _portable_route(xp, device(first), name, on_host, needs_gradients)
+
+
+def _widest_float_name(xp: Namespace, device: Any) -> str:
+    return "float32" if widest_float(xp, device) == xp.float32 else "float64"
+
+
+@cache
+def _borrowing_route(backend: Backend, name: str, widest_float_name: str, xp: Namespace, device: Any) -> Route:
+    route = TorchRoute if name == "torch" else JaxRoute
+    return route(backend, name, widest_float_name, xp, device)
+
+
+@cache
+def _portable_route(xp: Namespace, device: Any, name: str, on_host: bool, needs_gradients: bool) -> Route:
+    from gpuprox._backends.portable.backend import Portable
+
+    recompute = None
+    if name == "torch" and needs_gradients:
+        from torch.utils.checkpoint import checkpoint
+
+        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    backend = Portable(xp, device, on_host=on_host, needs_gradients=needs_gradients, recompute=recompute)
+    return Route(backend, name, _widest_float_name(xp, device))
+
+
+def _traced_route(xp: Namespace, device: Any, name: str) -> Route:
+    """Under `jit` or `grad`, where gradients may be taken of anything. Not cached, as compilers trace this too."""
+    from gpuprox._backends.portable.backend import Portable
+
+    backend = Portable(xp, device, can_read_values=False, needs_gradients=True)
+    return Route(backend, name, _widest_float_name(xp, device))

@@ -3,99 +3,128 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 
 from gpuprox._compiler.graph import (
-    REDUCTIONS,
     ZERO,
     Node,
-    Program,
     X,
     Y,
-    always_needed,
     mirrored,
     node,
-    sides,
-    stages,
-    walk,
+    on_fast_path,
+    rewrite,
+    rows_read,
+    with_args,
 )
-from gpuprox._compiler.trace import Symbol, Symbolic, as_real, at_zero
+from gpuprox._compiler.program import Program, column_passes
+from gpuprox._compiler.simplify import as_number, at_zero
+from gpuprox._compiler.trace import Symbol, Symbolic
 
-_LEAST_UNCANCELLED = 1 / 8  # a total below this share of its rows' own totals has lost too many digits
+_MIN_UNCANCELLED_SHARE = 1 / 8  # a total below this share of its rows' own totals has lost too many digits
 
 
-def _overlap(term: Node, x_alone: Node, y_alone: Node) -> Symbol:
+class _CannotSplitError(Exception):
+    """A term reads the other row even where that holds 0, so it has no part that belongs to one row alone."""
+
+
+def _needs_both_rows(value: Node) -> bool:
+    return value.per_column or len(rows_read(value)) > 1
+
+
+def _sum_over_shared_columns(term: Node, x_alone: Node, y_alone: Node) -> Symbol:
     """The sum of what a term is beyond its two rows' own terms, which is 0 unless both store the column."""
     if term.op == "square" and term.args[0].op == "subtract":
         a, b = term.args[0].args
-        if (sides(a), sides(b)) == ({"x"}, {"y"}) and at_zero(a, X) is at_zero(b, Y) is ZERO:
+        if (rows_read(a), rows_read(b)) == ({"x"}, {"y"}) and at_zero(a, X) is at_zero(b, Y) is ZERO:
             return -2 * Symbol(node("sum", node("multiply", a, b)))
     return Symbol(node("sum", (Symbol(term) - (Symbol(x_alone) + Symbol(y_alone))).node))
 
 
-class Rewriting:
-    """Move what depends on one row into its notes, and put sums in terms of the columns that both rows store."""
+class SparsePrograms:
+    """Owns the three programs that take the place of one on sparse rows.
+
+    `row_stats` computes, once for each row, all that depends on that row alone. `merged` reads them, and visits each
+    column that either row stores. `shared`, if there is one, visits only those that the row of x stores. Its outputs
+    are that fast path, when it needs a fallback, and the repair that falls back on `merged`.
+    """
 
     def __init__(self, program: Program) -> None:
-        self.xp = Symbolic(program.real)
-        self.notes: dict[Node, int] = {}
-        self.doubts: list[Symbol] = []
-        exact = self.hoisted(program.outputs[0])
-        quick = self.quick(exact)
-        self.exact, self.scattered = replace(program, outputs=(exact,)), None
-        if quick is not None:
-            doubt = reduce(operator.or_, self.doubts).node
-            self.scattered = replace(program, outputs=(quick, doubt, node("repair", doubt, exact, quick)))
-        self.note = replace(program, outputs=tuple(self.notes) or (ZERO,))
+        self._xp = Symbolic(program.compute_dtype)
+        self._stats: list[Node] = []
+        self._fallbacks: list[Symbol] = []
+        merged = self._with_row_stats(program.outputs[0])
+        self.merged = program.with_outputs(merged)
+        self.shared = None
+        fast_path = self._over_shared_columns(merged)
+        if fast_path is not None:
+            needs_fallback = reduce(operator.or_, self._fallbacks).node
+            repair = node("repair", needs_fallback, merged, fast_path)
+            self.shared = program.with_outputs(fast_path, needs_fallback, repair)
+        self.row_stats = program.with_outputs(*(self._stats or [ZERO]))
 
-    def hoisted(self, root: Node) -> Node:
-        done: dict[Node, Node] = {}
-        for n in walk([root], lambda n: n.args if n.wide or len(sides(n)) > 1 else ()):
-            if n.wide or len(sides(n)) > 1:
-                done[n] = node(n.op, *(done[arg] for arg in n.args), value=n.value)
-            else:
-                done[n] = self.noted(n) if sides(n) else n
-        return done[root]
+    def _with_row_stats(self, root: Node) -> Node:
+        """Replace each value that depends on one row alone by a statistic of that row."""
 
-    def noted(self, value: Node) -> Node:
-        """A note for a value of one row, which may itself read notes."""
-        side, known = sides(value).pop(), {k: n for n, k in self.notes.items()}
-        done: dict[Node, Node] = {}
-        for n in walk([value if side == "x" else mirrored(value)]):
-            done[n] = known[n.value] if n.op == "x_note" else node(n.op, *(done[arg] for arg in n.args), value=n.value)
-        note = node(f"{side}_note", value=self.notes.setdefault(as_real(done[n]), len(self.notes)))
-        return node("not_equal", note, ZERO) if value.flag else note
+        def rule(old: Node, args: list[Node]) -> Node:
+            if _needs_both_rows(old):
+                return with_args(old, args)
+            return self._row_stat(old) if rows_read(old) else old
 
-    def quick(self, exact: Node) -> Node | None:
-        if len(stages((exact,))) != 1:
+        return rewrite(root, rule, lambda n: n.args if _needs_both_rows(n) else ())
+
+    def _row_stat(self, value: Node) -> Node:
+        """The leaf that stands for a value of one row. Both rows have the same statistics, written in terms of x."""
+
+        def inline_stats(old: Node, args: list[Node]) -> Node:
+            return self._stats[old.value] if old.op == "x_stat" else with_args(old, args)
+
+        (row,) = rows_read(value)
+        stat = as_number(rewrite(value if row == "x" else mirrored(value), inline_stats))
+        if stat not in self._stats:
+            self._stats.append(stat)
+        stored = node(f"{row}_stat", value=self._stats.index(stat))
+        return node("not_equal", stored, ZERO) if value.is_boolean else stored
+
+    def _over_shared_columns(self, merged: Node) -> Node | None:
+        def descend(n: Node) -> Sequence[Node]:
+            return () if n.is_reduction else on_fast_path(n)
+
+        def rule(old: Node, args: list[Node]) -> Node:
+            if old.op == "repair":
+                needs_fallback, _, fast_path = args
+                self._fallbacks.append(Symbol(needs_fallback))
+                return fast_path
+            return self._split_reduction(old).node if old.is_reduction else with_args(old, args)
+
+        if len(column_passes([merged])) != 1:
             return None
-        done: dict[Node, Node] = {}
-        for n in walk([exact], lambda n: () if n.op in REDUCTIONS else always_needed(n)):
-            if n.op == "repair":
-                self.doubts.append(Symbol(done[n.args[0]]))
-                done[n] = done[n.args[2]]
-            elif n.op not in REDUCTIONS:
-                done[n] = node(n.op, *(done[arg] for arg in n.args), value=n.value)
-            elif (total := self.shared(n)) is None:
-                return None
-            else:
-                done[n] = total.node
-        return done[exact]
+        try:
+            return rewrite(merged, rule, descend)
+        except _CannotSplitError:
+            return None
 
-    def shared(self, reduction: Node) -> Symbol | None:
+    def _split_reduction(self, reduction: Node) -> Symbol:
+        """A reduction as each row's own total, against zeros, and a correction in the columns that they share."""
         term = reduction.args[0]
-        alone = at_zero(term, Y), at_zero(term, X)
-        if "y" in sides(alone[0]) or "x" in sides(alone[1]):
-            return None
-        own_x, own_y = (Symbol(self.noted(node(reduction.op, part)) if sides(part) else ZERO) for part in alone)
-        if reduction.op == "max":  # doubtful if y's largest term could be in a column that x stores
-            seen, covered = Symbol(reduction), Symbol(node("max", alone[1]))
-            self.doubts.append(~((covered < own_y) | (seen >= own_y)))
-            return self.xp.maximum(seen, own_y)
-        total = (own_x + own_y) + _overlap(term, *alone)
-        self.doubts.append(~(abs(total) >= _LEAST_UNCANCELLED * (abs(own_x) + abs(own_y))))
+        x_alone = at_zero(term, Y)
+        y_alone = at_zero(term, X)
+        if "y" in rows_read(x_alone) or "x" in rows_read(y_alone):
+            raise _CannotSplitError
+        x_total, y_total = (
+            Symbol(self._row_stat(node(reduction.op, alone)) if rows_read(alone) else ZERO)
+            for alone in (x_alone, y_alone)
+        )
+        if reduction.op == "max":
+            # The largest term of y alone counts only if it is in a column that x does not store.
+            visited = Symbol(reduction)
+            y_where_visited = Symbol(node("max", y_alone))
+            self._fallbacks.append(~((y_where_visited < y_total) | (visited >= y_total)))
+            return self._xp.maximum(visited, y_total)
+        total = (x_total + y_total) + _sum_over_shared_columns(term, x_alone, y_alone)
+        self._fallbacks.append(~(abs(total) >= _MIN_UNCANCELLED_SHARE * (abs(x_total) + abs(y_total))))
         return total
 
 
-rewriting_of = lru_cache(maxsize=256)(Rewriting)
+sparse_programs_of = lru_cache(maxsize=256)(SparsePrograms)

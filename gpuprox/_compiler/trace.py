@@ -10,16 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpuprox._compiler.graph import COMPARISONS, LOGICAL, ONE, ZERO, Node, X, Y, constant, node, substitute, walk
-
-# Functions that each target takes from its mathematics library, under the same name.
-LIBRARY = frozenset(
-    {"exp", "expm1", "log", "log1p", "pow", "hypot", "copysign", "floor", "ceil", "trunc", "sqrt"}
-    | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-)
-_ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "negative", "abs", "square", "maximum", "minimum"})
-_PRIMITIVES = LIBRARY | _ARITHMETIC | COMPARISONS | LOGICAL | {"round", "where", "repair"}
-_LARGEST_MULTIPLIED_POWER = 1024
+from gpuprox._compiler.graph import ONE, ZERO, Node, X, Y, constant, node, walk, within_column_loop
+from gpuprox._compiler.ops import OPS, Kind
+from gpuprox._compiler.simplify import as_boolean, as_number, build, substitute
 
 
 class TraceError(TypeError):
@@ -38,60 +31,13 @@ def as_node(value: Any) -> Node:
     _refuse(f"an operand of type {type(value).__name__}", "use numbers, and w= for a value per attribute")
 
 
-def as_real(value: Node) -> Node:
-    return node("where", value, ONE, ZERO) if value.flag else value
+def number_node(value: Any) -> Node:
+    """The node of a symbol or a number, with a boolean as 0 or 1."""
+    return as_number(as_node(value))
 
 
-def _as_flag(value: Node) -> Node:
-    return value if value.flag else node("not_equal", value, ZERO)
-
-
-def _power(base: Node, exponent: float) -> Node:
-    """Multiply out a whole or half power, which is many times quicker than `pow`."""
-    if exponent < 0:
-        return build("divide", ONE, _power(base, -exponent))
-    if exponent % 1:
-        return build("multiply", _power(base, exponent - 0.5), build("sqrt", base))
-    if exponent % 2:
-        return build("multiply", _power(base, exponent - 1), base)
-    return _power(build("square", base), exponent / 2) if exponent else ONE
-
-
-def build(op: str, *args: Node) -> Node:
-    """A node with its arguments coerced, simplified only in ways that change no value."""
-    if op in ("where", "repair"):
-        condition, yes, no = _as_flag(args[0]), as_real(args[1]), as_real(args[2])
-        if condition.op == "not_equal" and condition.args[0].op == "constant" and condition.args[1] is ZERO:
-            return yes if condition.args[0].value else no
-        return node(op, condition, yes, no)
-    if all(arg.op == "constant" for arg in args):
-        with np.errstate(all="ignore"):
-            return constant(getattr(np, op)(*(arg.value for arg in args)))
-    if op.startswith("logical"):
-        return node(op, *map(_as_flag, args))
-    first, last = as_real(args[0]), as_real(args[-1])
-    if op == "pow" and last.op == "constant" and 2 * last.value % 1 == 0:
-        if abs(last.value) <= _LARGEST_MULTIPLIED_POWER:
-            return _power(first, last.value)
-    elif op == "multiply" and first is last:
-        return build("square", first)
-    elif op in ("square", "abs") and first.op == "abs":
-        return build(op, *first.args)
-    elif (op, last) in (("multiply", ONE), ("divide", ONE), ("add", ZERO), ("subtract", ZERO)):
-        return first
-    elif (op, first) in (("multiply", ONE), ("add", ZERO)):
-        return last
-    return node(op, *map(as_real, args))
-
-
-def at_zero(root: Node, *leaves: Node) -> Node:
-    """A term where these rows hold 0. Other values are taken to be finite, so that products with it vanish."""
-
-    def simplified(op: str, *args: Node) -> Node:
-        vanishes = (op == "multiply" and ZERO in args) or (op == "divide" and args[0] is ZERO and args[1] is not ZERO)
-        return ZERO if vanishes or (op == "where" and args[1] is args[2] is ZERO) else build(op, *args)
-
-    return substitute(root, dict.fromkeys(leaves, ZERO), simplified)
+def leaf(op: str, which: Any = None) -> Symbol:
+    return Symbol(node(op, value=which))
 
 
 def _apply(op: str, *args: Any) -> Symbol:
@@ -99,6 +45,7 @@ def _apply(op: str, *args: Any) -> Symbol:
 
 
 def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The methods for `symbol ∘ other` and for `other ∘ symbol`."""
     return (lambda a, b: _function(name)(a, b)), (lambda a, b: _function(name)(b, a))
 
 
@@ -141,13 +88,12 @@ class Symbol:
         match key:
             case (first, int(position)) if first is ... and position >= 0 and self._is_elementwise():
                 picked = {row: node(f"{row.op}_at", value=position) for row in (X, Y)}
-                return Symbol(substitute(self.node, picked, build))
+                return Symbol(substitute(self.node, picked))
         _refuse(f"indexing by {key!r}", "only a[..., k] picks an attribute")
 
     def _is_elementwise(self) -> bool:
-        return self.node.wide and not any(
-            n.op == "column" for n in walk([self.node], lambda n: n.args if n.wide else ())
-        )
+        reads_operands = any(n.op == "column" for n in walk([self.node], within_column_loop))
+        return self.node.per_column and not reads_operands
 
     def __bool__(self) -> NoReturn:
         _refuse("`if`, `and`, `or`, `max` or `min` on a value", "use xp.where, &, |, xp.maximum or xp.minimum")
@@ -176,11 +122,14 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _astype(x: Any, dtype: Any = None, **_: Any) -> Symbol:
-    if dtype not in (None, "real", "bool"):
+    if dtype == "bool":
+        return Symbol(as_boolean(as_node(x)))
+    if dtype not in (None, "float"):
         _refuse(f"a cast to {dtype}")
-    return Symbol((_as_flag if dtype == "bool" else as_real)(as_node(x)))
+    return Symbol(number_node(x))
 
 
+# Functions of `xp` that are written with other operations.
 _DERIVED: dict[str, Callable[..., Any]] = {
     "greater": lambda a, b: _apply("less", b, a),
     "greater_equal": lambda a, b: _apply("less_equal", b, a),
@@ -201,23 +150,23 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 
 
 def _function(name: str) -> Callable[..., Any]:
-    if name in _PRIMITIVES:
+    if name in OPS and OPS[name].kind is Kind.ELEMENTWISE:
         return partial(_apply, name)
     return _DERIVED.get(name) or _refuse(f"xp.{name}", "a term is built from elementwise functions")
 
 
 class Symbolic:
-    """The `xp` that a measure sees. `xp.repair(doubt, careful, quick)` is a `where` that seldom needs `careful`."""
+    """The `xp` that a measure sees while it is traced. Every float dtype stands for the one that is computed in."""
 
     e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
-    float32 = float64 = "real"
+    float32 = float64 = "float"
     bool = "bool"
 
-    def __init__(self, real: str) -> None:
-        self._real = real
+    def __init__(self, compute_dtype: str) -> None:
+        self._compute_dtype = compute_dtype
 
     def finfo(self, _: Any) -> Any:
-        return np.finfo(self._real)
+        return np.finfo(self._compute_dtype)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return _function(name)

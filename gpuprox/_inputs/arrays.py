@@ -6,40 +6,30 @@ import copy
 import mmap
 import numbers
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gpuprox._types import Array, dtype_name, real_name
+from gpuprox._types import Array, dtype_name, result_dtype
 
-if TYPE_CHECKING:
-    from gpuprox._inputs.tables import Schema
-
-
-class Source(NamedTuple):
-    """Rows along the last axis but one. A `single` row was given as a vector."""
-
-    array: Array
-    single: bool = False
-    schema: Schema | None = None
+_LIBRARY_OF_PACKAGE = {
+    "numpy": "numpy",
+    "scipy": "numpy",
+    "cupy": "cupy",
+    "cupyx": "cupy",
+    "torch": "torch",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "dask": "dask",
+}
 
 
 def library(value: Any) -> str:
-    """The package that an array comes from. A subclass counts as its base."""
+    """The library that an array comes from. A subclass counts as its base."""
     if isinstance(value, np.ndarray):
         return "numpy"
-    for kind in type(value).__mro__:
-        if (package := kind.__module__.partition(".")[0]) in (
-            "torch",
-            "jax",
-            "jaxlib",
-            "cupy",
-            "cupyx",
-            "scipy",
-            "dask",
-        ):
-            return {"jaxlib": "jax", "cupyx": "cupy", "scipy": "numpy"}.get(package, package)
-    return type(value).__module__.partition(".")[0]
+    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    return next((_LIBRARY_OF_PACKAGE[name] for name in packages if name in _LIBRARY_OF_PACKAGE), packages[0])
 
 
 def is_sparse(value: Any) -> bool:
@@ -68,6 +58,10 @@ def is_traced(array: Array) -> bool:
 def is_table(value: Any) -> bool:
     """Whether this is a frame of pandas, Polars, Arrow or the like, without importing anything for an array."""
     return not isinstance(value, np.ndarray) and hasattr(type(value), "columns")
+
+
+def is_series(value: Any) -> bool:
+    return hasattr(value, "to_frame") and not is_table(value)
 
 
 def is_mapped(array: Array) -> bool:
@@ -121,30 +115,14 @@ def as_array(value: Any, argument: str) -> Array:
     if name.startswith("complex"):
         raise TypeError(f"{argument} is complex, but measures take real numbers: pass its real part or its magnitude")
     if not name.startswith(("bool", "int", "uint", "float", "bfloat")):
-        what = "text" if name.lower().startswith(("str", "bytes")) else f"{name} values" if array.ndim else repr(value)
+        what = f"{name} values" if array.ndim else repr(value)
+        if name.lower().startswith(("str", "bytes")):
+            what = "text"
         raise TypeError(
             f"{argument} must hold numbers, got {what}: for text, categories or dates, "
             "pass a pandas, Polars or Arrow table with metric='gower' or 'hamming'"
         )
     return array
-
-
-def read_rows(
-    value: Any, argument: str, reads: str = "numbers", kinds: Any = None, like: Schema | None = None
-) -> Source:
-    """`like` is the schema of the reference, if that was a table. `reads` and `kinds` say what its columns may hold."""
-    if type(value) is not np.ndarray and (is_table(value) or hasattr(value, "to_frame")):
-        from gpuprox._inputs import tables
-
-        return tables.read_table(value, argument, reads, kinds, like)
-    array = as_array(value, argument)
-    if like and not like.plain:
-        raise TypeError(f"{argument} must be a table, because the reference has categories or dates to match by value")
-    if array.ndim == 0:
-        raise ValueError(f"{argument} must be a row or a matrix of rows, got a single number")
-    if array.ndim == 1:
-        return Source(array.reshape((1, -1)) if is_sparse(array) else array[None, :], True)
-    return Source(array)
 
 
 def as_csr(array: Array) -> Any:
@@ -156,7 +134,7 @@ def as_csr(array: Array) -> Any:
             from cupyx.scipy.sparse import csr_matrix as csr
         else:
             from scipy.sparse import csr_array as csr
-        return csr(array.astype(real_name((array,)), copy=False))
+        return csr(array.astype(result_dtype((array,)), copy=False))
     matrix = array.tocsr()
     if not matrix.has_canonical_format:
         matrix = matrix.copy()

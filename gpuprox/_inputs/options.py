@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from gpuprox._backends.base import Limits
 from gpuprox._inputs.arrays import count_of, number_of
+from gpuprox._inputs.limits import Limits
 from gpuprox._messages import one_of, suggestion
 from gpuprox._types import Array, DType
-from gpuprox.measure import Measure, call, keywords
+from gpuprox.measure import Measure, call_hook, keywords_of
 
 NanPolicy = Literal["propagate", "omit", "raise"]
 NAN_POLICIES = ("propagate", "omit", "raise")
-_STREAMING_MEMORY = 2**31  # on the card, where it holds the pieces of the data too
+_STREAMING_MEMORY = 2**31  # on the card, where it holds blocks of the data too
 
 
 class Resources(TypedDict, total=False):
@@ -51,18 +51,20 @@ class OptionError(TypeError, ValueError):
 
 
 class Request(NamedTuple):
+    """A measure with the checked options of one call or `Reference`."""
+
     measure: Measure
     parameters: tuple[tuple[str, float], ...]
     fit_options: dict[str, Any]
     w: Any
     bits: int | None
     nan_policy: str
-    real: str | None
+    dtype: str | None
     device: str | None
     limits: Limits
 
 
-def real_option(dtype: DType) -> str | None:
+def _float_name(dtype: DType) -> str | None:
     if dtype is None:
         return None
     name = "float64" if dtype is float else str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
@@ -101,29 +103,41 @@ def _defaults(measure: Measure) -> Request:
     return _read(measure, {})
 
 
-def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
-    refuse_others(options, (*measure.options, *_GENERAL), measure.name)
-    given = {name: value for name, value in options.items() if value is not None}
-    parameters = {name: number_of(given.get(name, default), name) for name, default in measure.parameters.items()}
-    if measure.variant and (special := call(measure.variant, parameters)):
-        measure, parameters = special, {}
-    policy = given.get("nan_policy", "omit" if "gaps" in measure.accepts else "propagate")
+def _nan_policy(measure: Measure, given: str | None) -> str:
+    default = "omit" if "gaps" in measure.accepts else "propagate"
+    policy = default if given is None else given
     one_of("nan_policy", policy, NAN_POLICIES)
     if policy == "omit" and "omit" not in measure.accepts:
         raise OptionError(
             f"{measure.name} needs whole rows, so nan_policy cannot be 'omit': drop or fill the gaps first"
         )
-    device = given.get("device")
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+    return policy
+
+
+def _device_name(device: Any) -> str | None:
+    if device is None:
+        return None
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise ValueError(f"device must be 'cuda', 'cuda:N' or 'cpu', got {device!r}")
+    return str(device)
+
+
+def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
+    refuse_others(options, (*measure.options, *_GENERAL), measure.name)
+    given = {name: value for name, value in options.items() if value is not None}
+    parameters = {name: number_of(given.get(name, default), name) for name, default in measure.parameters.items()}
+    if measure.variant and (variant := call_hook(measure.variant, parameters)):
+        measure, parameters = variant, {}
+    device = _device_name(given.get("device"))
+    fit_options = keywords_of(measure.fit) if measure.fit else ()
     return Request(
-        measure,
-        tuple(parameters.items()),
-        {name: given[name] for name in keywords(measure.fit) if name in given} if measure.fit else {},
-        given.get("w"),
-        count_of(given["bits"], "bits") if "bits" in given else None,
-        policy,
-        real_option(given.get("dtype")),
-        None if device is None else str(device),
-        read_limits(given, Limits() if str(device) in ("None", "cpu") else Limits(_STREAMING_MEMORY)),
+        measure=measure,
+        parameters=tuple(parameters.items()),
+        fit_options={name: given[name] for name in fit_options if name in given},
+        w=given.get("w"),
+        bits=count_of(given["bits"], "bits") if "bits" in given else None,
+        nan_policy=_nan_policy(measure, given.get("nan_policy")),
+        dtype=_float_name(given.get("dtype")),
+        device=device,
+        limits=read_limits(given, Limits() if device in (None, "cpu") else Limits(_STREAMING_MEMORY)),
     )

@@ -5,40 +5,18 @@ from __future__ import annotations
 import datetime
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from gpuprox._inputs.arrays import Source
+from gpuprox._inputs.integers import exceeds_float64, numbers_the_rows
+from gpuprox._inputs.schema import Column, Schema
 from gpuprox._messages import listed, warn
 
 _UNSEEN = -1e15  # a code that is far from every level
-_FEWEST_IDS = 10  # distinct values in a row of fewer could be chance
 _TEXT = (nw.Categorical, nw.String)
 _SECOND = np.timedelta64(1, "s")
-
-
-class Column(NamedTuple):
-    name: Any
-    kind: str = "numeric"
-    codes: dict[Any, int] | None = None
-    origin: Any = None  # of dates, durations and integers that no float holds
-    declared_range: int | None = None
-    zoned: bool = False
-
-
-class Schema(NamedTuple):
-    columns: tuple[Column, ...]
-
-    @property
-    def names(self) -> list[Any]:
-        return [column.name for column in self.columns]
-
-    @property
-    def plain(self) -> bool:
-        """Whether the matrix holds the table's own numbers."""
-        return all(column.codes is None and column.origin is None for column in self.columns)
 
 
 def as_frame(table: Any, argument: str) -> Any:
@@ -79,22 +57,14 @@ def _levels(series: Any) -> list[Any] | None:
 
 
 def _looks_like_id(values: np.ndarray, column: Column) -> bool:
-    if len(values) < _FEWEST_IDS or column.kind == "ordinal":
+    is_discrete = column.codes is not None or values.dtype.kind in "iu"
+    if column.kind == "ordinal" or not is_discrete or not values.size:
         return False
-    if column.codes is not None:
-        return len(column.codes) == len(values)
-    return values.dtype.kind in "iu" and int(values.max()) - int(values.min()) + 1 == len(values) == len(
-        np.unique(values)
-    )
+    return numbers_the_rows(np, values if column.codes is None else np.asarray(_numbers(values, column, "")))
 
 
-def _is_zoned(series: Any) -> bool:
+def _has_time_zone(series: Any) -> bool:
     return getattr(series.dtype, "time_zone", None) is not None
-
-
-def _is_huge(values: np.ndarray) -> bool:
-    """Whether these are integers that no float holds."""
-    return values.dtype.kind in "iu" and values.size > 0 and max(-int(values.min()), int(values.max())) > 2**53
 
 
 def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
@@ -105,7 +75,7 @@ def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
         kind = "ordinal" if levels is not None else "nominal" if nominal else "binary" if letter == "b" else "numeric"
     if kind == "ordinal" and levels is not None:
         return Column(name, kind, {level: k for k, level in enumerate(levels)}, None, max(0, len(levels) - 1))
-    huge = _is_huge(values)
+    huge = exceeds_float64(np, values)
     if kind in ("nominal", "binary") and (letter not in "biuf" or huge or series.dtype in _TEXT):
         return Column(name, kind, {value: k for k, value in enumerate(dict.fromkeys(_keys(values)))})
     if letter not in "biufmM" and kind in ("numeric", "ordinal", "asymmetric"):
@@ -113,7 +83,7 @@ def _describe(series: Any, values: np.ndarray, kind: str | None) -> Column:
         raise TypeError(f"column {name!r} holds text, but to be {kind} it needs {needs}")
     if letter in "mM":
         origin = values[0] if values.size else np.zeros((), values.dtype)[()]
-        return Column(name, kind, None, origin, zoned=_is_zoned(series))
+        return Column(name, kind, None, origin, has_time_zone=_has_time_zone(series))
     return Column(name, kind, None, int(values.min()) if huge and kind != "asymmetric" else None)
 
 
@@ -171,7 +141,7 @@ def _numeric_matrix(frame: Any, argument: str) -> np.ndarray:
         dtype = np.dtype("float32" if all(values.dtype in ("float32", "float16") for _, values in parts) else "float64")
     matrix = np.full((len(parts), len(frame)), np.nan if dtype.kind == "f" else 0, dtype)
     for name, row, (present, values) in zip(frame.columns, matrix, parts):
-        if dtype.kind == "f" and _is_huge(values):
+        if dtype.kind == "f" and exceeds_float64(np, values):
             warn(f"column {name!r} of {argument} has integers that float64 rounds: subtract an offset from it first")
         row[present] = values
     return matrix.T
@@ -185,16 +155,19 @@ def _declared(kinds: Any, names: Sequence[Any]) -> list[str | None]:
     return [*(kinds or ()), *[None] * len(names)]
 
 
-def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema | None) -> Source:
-    if not hasattr(type(table), "columns"):  # a series, which pandas gives for one row
-        labels = list(getattr(table, "index", ()))
-        if labels and (set(labels) == set(like.names if like else ()) or all(isinstance(name, str) for name in labels)):
-            return read_table(table.to_frame().T.infer_objects(), argument, reads, kinds, like)._replace(single=True)
-        return Source(_numeric_matrix(as_frame(table.to_frame(), argument), argument).T, True)
+def is_row_of_a_table(series: Any, like: Schema | None) -> bool:
+    """pandas gives one row as a series, whose labels are the table's column names."""
+    labels = list(getattr(series, "index", ()))
+    if not labels:
+        return False
+    return all(isinstance(label, str) for label in labels) or (like is not None and set(labels) == set(like.names))
+
+
+def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema | None) -> tuple[np.ndarray, Schema]:
     frame = as_frame(table, argument)
     frame = _aligned(frame, argument, like) if like else frame
     if reads not in ("codes", "mixed", "labels"):
-        return Source(_numeric_matrix(frame, argument), False, like or Schema(tuple(map(Column, frame.columns))))
+        return _numeric_matrix(frame, argument), like or Schema(tuple(map(Column, frame.columns)))
     matrix, columns = np.full((len(frame.columns), len(frame)), np.nan), []
     for k, (series, kind) in enumerate(zip(frame.iter_columns(), _declared(kinds, frame.columns))):
         present, values = present_values(series)
@@ -202,15 +175,20 @@ def read_table(table: Any, argument: str, reads: str, kinds: Any, like: Schema |
             raise TypeError(
                 f"column {series.name!r} of {argument} holds {type(values[0]).__name__} values, not single ones"
             )
-        if reads == "labels" and _is_huge(values):  # their order is all that counts
+        if reads == "labels" and exceeds_float64(np, values):  # their order is all that counts
             values = np.unique(values, return_inverse=True)[1] * 2
         column = like.columns[k] if like else _describe(series, values, "nominal" if reads == "codes" else kind)
         if reads == "mixed" and not like and kind is None and _looks_like_id(values, column):
             advice = f"pass kinds={{{column.name!r}: 'ignore'}}, or declare its kind"
             warn(f"column {column.name!r} looks like an ID, since every row has its own value: {advice}", UserWarning)
-        if values.size and values.dtype.kind == "M" and column.origin is not None and column.zoned != _is_zoned(series):
+        if (
+            values.size
+            and values.dtype.kind == "M"
+            and column.origin is not None
+            and column.has_time_zone != _has_time_zone(series)
+        ):
             raise TypeError(f"column {column.name!r} has a time zone in only one of the tables: give it one in both")
         matrix[k, present] = _numbers(values, column, argument)
         columns.append(column)
     narrow = set(frame.schema.values()) == {nw.Float32}
-    return Source(matrix.T.astype("float32" if narrow else "float64", copy=False), False, Schema(tuple(columns)))
+    return matrix.T.astype("float32" if narrow else "float64", copy=False), Schema(tuple(columns))

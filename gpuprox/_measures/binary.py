@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuprox._measures.shared import ratio
 from gpuprox._types import Array, Namespace
-from gpuprox.measure import METRIC, SEMIMETRIC, Measure, call
+from gpuprox.measure import METRIC, SEMIMETRIC, Measure, call_hook
 
 _ACCEPTS = frozenset({"w", "omit", "sparse", "bits"})
 
@@ -33,7 +33,7 @@ def _odds(name: str, term: Callable[..., Any], against_and_for: Callable[..., An
     """The distance is against / (against + for), and 0 when nothing is against."""
 
     def shares(xp: Namespace, totals: tuple[Array, ...], named: dict[str, Any]) -> tuple[Array, Array]:
-        against, support = call(against_and_for, named, *totals)
+        against, support = call_hook(against_and_for, named, *totals)
         return ratio(xp, against, against + support), xp.where(against == 0, 1, support / (against + support))
 
     return Measure(

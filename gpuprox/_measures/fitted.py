@@ -9,35 +9,35 @@ from typing import Any
 
 from gpuprox._measures.minkowski import euclidean, sqeuclidean
 from gpuprox._measures.shared import range_factors
-from gpuprox._numerics import whitening
+from gpuprox._messages import columns_where
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Moments
-from gpuprox._pairwise.context import Context
+from gpuprox._pairwise.context import FitContext
 from gpuprox._types import Array, Namespace
 from gpuprox.measure import Measure
 
 _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
 
 
-def _fit_variances(context: Context, *, V: Any = None) -> dict[str, Any]:
+def _fit_variances(context: FitContext, *, V: Any = None) -> dict[str, Any]:
     xp, names = context.xp, context.names
     if V is None:
         moments = context.summary()
-        if context.holds(xp.any(moments.count < 2)):
+        if context.is_true(xp.any(moments.count < 2)):
             raise ValueError("too few rows: seuclidean needs at least 2 values in each reference column, or else V")
         variance, deviation = moments.covariance(), moments.deviation()
     else:
-        variance = xp.astype(context.per_column(V, "V"), context.wide)[None, :]
+        variance = xp.astype(context.per_column(V, "V"), context.widest_float)[None, :]
         deviation = xp.sqrt(xp.clip(variance, min=0))
-    if context.holds(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
+    if context.is_true(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
         raise ValueError(
             f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
-            f"lacks for {whitening.columns_where(xp, bad, names)}: drop constant columns, or give V"
+            f"lacks for {columns_where(xp, bad, names)}: drop constant columns, or give V"
         )
-    factors = range_factors(xp, deviation, context.real)
+    factors = range_factors(xp, deviation, context.compute_dtype)
     fitted = {"variance": variance[..., 0, :], "_scale": 1 / (deviation * factors)}
     # The factors cost a multiplication for each term, so they are left out where they are all 1.
-    is_ordinary = context.holds(xp.all(factors == 1))
+    is_ordinary = context.is_true(xp.all(factors == 1))
     return fitted if is_ordinary else fitted | {"_factors": factors}
 
 
@@ -67,7 +67,7 @@ seuclidean = Measure(
 
 
 def _fit_covariance(
-    context: Context, *, VI: Any = None, cov: Any = None, allow_singular: bool = False
+    context: FitContext, *, VI: Any = None, cov: Any = None, allow_singular: bool = False
 ) -> dict[str, Any]:
     if VI is not None and cov is not None:
         raise ValueError("give VI or cov, not both")
@@ -76,20 +76,13 @@ def _fit_covariance(
     # Any origin gives the same distances, and one among the rows gives them most exactly.
     for name, part in (("_origin", moments.origin), ("_offset", moments.unit * moments.mean)):
         fitted[name] = xp.where(xp.isfinite(part), part, xp.zeros_like(part))
+    whitener = context.whitener()
     if VI is not None:
-        return fitted | {
-            "_whitening": whitening.from_precision(context, whitening.standardize_given(context, VI, "VI"))
-        }
+        return fitted | {"_whitening": whitener.of_precision(context.operand(VI, "VI"))}
     if cov is None:
-        covariance = moments.covariance()
-        standardized = whitening.standardize_moments(context, moments, allow_singular)
-    else:
-        covariance = context.operand(cov, "cov")
-        standardized = whitening.standardize_given(context, cov, "cov")
-    return fitted | {
-        "covariance": covariance,
-        "_whitening": whitening.from_covariance(context, standardized, allow_singular),
-    }
+        return fitted | {"covariance": moments.covariance(), "_whitening": whitener.of_moments(moments, allow_singular)}
+    covariance = context.operand(cov, "cov")
+    return fitted | {"covariance": covariance, "_whitening": whitener.of_covariance(covariance, allow_singular)}
 
 
 def _whiten(

@@ -8,10 +8,10 @@ from datetime import timedelta
 from typing import Any
 
 from gpuprox._measures.shared import range_factors
+from gpuprox._messages import columns_where
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Extremes
-from gpuprox._numerics.whitening import columns_where
-from gpuprox._pairwise.context import Context
+from gpuprox._pairwise.context import FitContext
 from gpuprox._types import Array, Namespace
 from gpuprox.measure import SEMIMETRIC, Measure
 
@@ -36,8 +36,8 @@ def _check_overlap(*, min_overlap: float) -> None:
         raise ValueError(f"min_overlap is a share of the weight, from 0 to 1, got {min_overlap}")
 
 
-def _kinds(context: Context, given: Any) -> list[str]:
-    kinds = context.by_column(given, "kinds", context.kinds)
+def _kinds(context: FitContext, given: Any) -> list[str]:
+    kinds = context.by_column(given, "kinds", [column.kind for column in context.columns])
     for name, kind in zip(context.names, kinds):
         if kind not in KINDS:
             raise ValueError(f"kinds gives {kind!r} for column {name!r}: use one of {', '.join(map(repr, KINDS))}")
@@ -52,11 +52,13 @@ def _span(size: Any) -> float:
     return size.total_seconds() if isinstance(size, timedelta) else float(size)
 
 
-def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: Any = None) -> dict[str, Any]:
+def _fit(context: FitContext, *, kinds: Mapping[Any, str] | None = None, ranges: Any = None) -> dict[str, Any]:
     xp, names, declared = context.xp, context.names, _kinds(context, kinds)
 
     def row(values: list[Any]) -> Array:
-        return xp.asarray([values], device=context.device, dtype=xp.bool if type(values[0]) is bool else context.wide)
+        return xp.asarray(
+            [values], device=context.device, dtype=xp.bool if type(values[0]) is bool else context.widest_float
+        )
 
     extremes, ranged = context.summary(), row([kind in _RANGED for kind in declared])
     empty = extremes.low > extremes.high
@@ -64,13 +66,13 @@ def _fit(context: Context, *, kinds: Mapping[Any, str] | None = None, ranges: An
     shifted = row([kind in _RANGED or (whole and kind == "nominal") for kind in declared])
     origin = xp.where(shifted & ~empty, extremes.low, xp.zeros_like(extremes.low))
     observed = xp.where(empty | ~ranged, 0.0, difference(xp, extremes.high, origin))
-    given = context.by_column(ranges, "ranges", context.ranges)
+    given = context.by_column(ranges, "ranges", [column.declared_range for column in context.columns])
     stated = row([math.nan if size is None else _span(size) for size in given])
     spans = xp.where(xp.isnan(stated) | ~ranged, observed, stated)
-    if context.holds(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
+    if context.is_true(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
         raise ValueError(f"gower needs a finite range, which is lacking for {columns_where(xp, bad, names)}")
-    largest = float(xp.finfo(context.real).max)
-    factors = range_factors(xp, spans, context.real) / 2  # halved, so that no difference overflows
+    largest = float(xp.finfo(context.compute_dtype).max)
+    factors = range_factors(xp, spans, context.compute_dtype) / 2  # halved, so that no difference overflows
     sizes = spans * factors
     fitted = {
         "kinds": dict(zip(names, declared)),
@@ -111,6 +113,7 @@ gower = Measure(
     parameters={"min_overlap": 0},
     variant=_check_overlap,
     grows=False,
+    reflexive=True,
     reads="mixed",
     accepts=frozenset({"w", "omit", "gaps"}),
     formula="the mean over comparable attributes of |a − b| / range, or of a ≠ b",

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from gpuprox._measures.shared import by_largest_value, ratio, shrink
-from gpuprox._numerics.ranks import average_ranks
 from gpuprox._types import Array, Namespace
 from gpuprox.measure import SEMIMETRIC, Measure
 
@@ -68,7 +67,7 @@ correlation = replace(
 spearman = replace(
     correlation,
     name="spearman",
-    encode=average_ranks,
+    encode=lambda xp, rows, *, ranks: ranks(rows),
     accepts=frozenset({"w"}),
     formula="correlation of the ranks within each row",
 )

@@ -1,4 +1,4 @@
-"""Rows of presence, as the words that kernels count or as zeros and ones."""
+"""Rows of presence and absence: packed into the words that kernels count, or as zeros and ones."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ def check_packed(rows: Array, bits: int, argument: str) -> None:
 
 
 def unpacked(xp: Namespace, rows: Array, bits: int, device: Any) -> Array:
-    places = xp.asarray([128 >> k for k in range(8)], dtype=xp.uint8, device=device)
-    return xp.reshape((rows[..., None] & places) != 0, (*rows.shape[:-1], 8 * rows.shape[-1]))[..., :bits]
+    masks = xp.asarray([128 >> k for k in range(8)], dtype=xp.uint8, device=device)
+    return xp.reshape((rows[..., None] & masks) != 0, (*rows.shape[:-1], 8 * rows.shape[-1]))[..., :bits]
 
 
-def presence(xp: Namespace, rows: Array, real: DType) -> Array:
-    present = xp.astype(xp.astype(rows, xp.bool), real)
+def presence(xp: Namespace, rows: Array, dtype: DType) -> Array:
+    """1 for a value that is not 0. NaN stays."""
+    present = xp.astype(xp.astype(rows, xp.bool), dtype)
     return xp.where(xp.isnan(rows), xp.nan, present) if xp.isdtype(rows.dtype, "real floating") else present
 
 
@@ -31,12 +32,13 @@ def _padded(xp: Namespace, rows: Array, unit: int) -> Array:
     return out
 
 
-def words(xp: Namespace, rows: Array, bits: int | None, word: DType, word_bits: int) -> Array:
-    """For NumPy and CuPy. With `bits`, rows are bytes already, and what follows the last bit is cleared."""
+def packed_words(xp: Namespace, rows: Array, dtype: str, bits: int | None = None) -> Array:
+    """For NumPy and CuPy. With `bits`, rows are packed bytes already, and what follows the last bit is cleared."""
+    word_bits = xp.iinfo(dtype).bits
     if bits is None:
-        flags = _padded(xp, rows.astype(bool, copy=False), word_bits)
-        return xp.packbits(flags.ravel()).view(word).reshape(*rows.shape[:-1], flags.shape[-1] // word_bits)
+        present = _padded(xp, rows.astype(bool, copy=False), word_bits)
+        return xp.packbits(present.ravel()).view(dtype).reshape(*rows.shape[:-1], present.shape[-1] // word_bits)
     if bits % word_bits or not rows.flags.c_contiguous:
         rows = _padded(xp, rows, word_bits // 8)
         rows[..., (bits - 1) // 8] &= 255 << (-bits % 8) & 255
-    return rows.view(word)
+    return rows.view(dtype)

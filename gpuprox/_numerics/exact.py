@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from array_api_compat import device, is_lazy_array
+from array_api_compat import device
 
-from gpuprox._types import Array, Namespace, dtype_name, widest_float
+from gpuprox._inputs.integers import exceeds_float64
+from gpuprox._types import Array, Namespace, widest_float
 
 
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
@@ -34,9 +35,6 @@ def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array)
     return xp.where(missing, math.nan, function(xp.where(missing, 0.0, values)))
 
 
-def distant_origin(xp: Namespace, columns: Array) -> Array | None:
-    """Each column's least value, if they are integers that no float holds."""
-    if dtype_name(columns) not in ("int64", "uint64") or is_lazy_array(columns) or not math.prod(columns.shape):
-        return None
-    distant = max(-float(xp.min(columns)), float(xp.max(columns))) > 2**52
-    return xp.min(columns, axis=-2, keepdims=True) if distant else None
+def distant_origin(xp: Namespace, rows: Array) -> Array | None:
+    """A row to subtract from integers that are too large for float64: each column's least value. Else None."""
+    return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None

@@ -9,7 +9,7 @@ from typing import Any
 from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._numerics.exact import difference
-from gpuprox._types import Array, Namespace, countable, widest_float
+from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
 
 
 def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
@@ -30,7 +30,7 @@ class Extremes:
 
     @staticmethod
     def of(xp: Namespace, rows: Array) -> Extremes:
-        rows = countable(xp, rows)
+        rows = bool_as_uint8(xp, rows)
         low, high = _folded(xp, xp.min, rows), _folded(xp, xp.max, rows)
         if xp.isdtype(rows.dtype, "real floating") and (is_lazy_array(low) or bool(xp.any(xp.isnan(low)))):
             low = _folded(xp, xp.min, xp.where(xp.isnan(rows), math.inf, rows))
@@ -60,7 +60,7 @@ class Moments:
     @staticmethod
     def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
         """With `narrow`, float32 rows are centred and multiplied in float32."""
-        rows = countable(xp, rows)
+        rows = bool_as_uint8(xp, rows)
         ordinary = (
             None if is_lazy_array(rows) else Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
         )

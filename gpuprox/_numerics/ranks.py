@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpuprox._types import Array, Namespace, countable, widest_float
+from gpuprox._backends.base import Backend
+from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
 
 
 def run_starts(xp: Namespace, ordered: Array) -> Array:
@@ -13,20 +14,22 @@ def run_starts(xp: Namespace, ordered: Array) -> Array:
     return xp.concat([xp.ones_like(ordered[..., :1], dtype=xp.bool), ordered[..., 1:] != ordered[..., :-1]], axis=-1)
 
 
-def run_bounds(engine: Any, starts: Array) -> tuple[Array, Array]:
+def run_bounds(backend: Backend, is_start: Array) -> tuple[Array, Array]:
     """For each place, where its run begins and where it ends."""
-    xp, width = engine.xp, starts.shape[-1]
-    if engine.eager and bool(xp.all(starts)):
-        first = xp.zeros(starts.shape, dtype=engine.index, device=engine.device) + engine.arange(width)
+    xp, width = backend.xp, is_start.shape[-1]
+    if backend.is_true(xp.all(is_start)):
+        first = xp.zeros(is_start.shape, dtype=backend.index_dtype, device=backend.device) + backend.arange(width)
         return first, first + 1
-    flat = xp.reshape(starts, (-1,))
-    runs = xp.cumulative_sum(xp.astype(flat, engine.index))
-    edges = xp.nonzero(flat)[0] if engine.eager else xp.searchsorted(runs, 1 + engine.arange(flat.shape[0]))
-    edges = xp.astype(edges, engine.index, copy=False) % width
-    following = xp.roll(edges, -1)
-    first, end = (
-        xp.reshape(xp.take(a, runs - 1), starts.shape) for a in (edges, xp.where(following == 0, width, following))
-    )
+    flat = xp.reshape(is_start, (-1,))
+    run_numbers = xp.cumulative_sum(xp.astype(flat, backend.index_dtype)) - 1
+    if backend.can_read_values:
+        starts = xp.nonzero(flat)[0]
+    else:  # a shape cannot depend on values, so the list of runs is padded to the number of places
+        starts = xp.searchsorted(run_numbers, backend.arange(flat.shape[0]))
+    starts = xp.astype(starts, backend.index_dtype, copy=False) % width
+    next_starts = xp.roll(starts, -1)
+    ends = xp.where(next_starts == 0, width, next_starts)
+    first, end = (xp.reshape(xp.take(of_runs, run_numbers), is_start.shape) for of_runs in (starts, ends))
     return first, end
 
 
@@ -38,15 +41,16 @@ class Sorted(NamedTuple):
     end: Array
 
     @staticmethod
-    def of(engine: Any, rows: Array) -> Sorted:
-        xp = engine.xp
-        rows = countable(xp, rows)
+    def of(backend: Backend, rows: Array) -> Sorted:
+        xp = backend.xp
+        rows = bool_as_uint8(xp, rows)
         order = xp.argsort(rows, axis=-1, stable=False)
-        return Sorted(order, *run_bounds(engine, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
+        return Sorted(order, *run_bounds(backend, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
 
 
-def average_ranks(xp: Namespace, rows: Array, *, engine: Any) -> Array:
+def average_ranks(backend: Backend, rows: Array) -> Array:
     """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN."""
-    order, first, end = Sorted.of(engine, rows)
-    ranks = xp.astype(engine.unsorted(first + end, order), widest_float(xp, engine.device)) / 2
+    xp = backend.xp
+    order, first, end = Sorted.of(backend, rows)
+    ranks = xp.astype(backend.unsort(first + end, order), widest_float(xp, backend.device)) / 2
     return xp.where(xp.isnan(rows), math.nan, ranks) if xp.isdtype(rows.dtype, "real floating") else ranks

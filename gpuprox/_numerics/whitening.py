@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuprox._messages import listed
+from gpuprox._backends.base import Backend
+from gpuprox._messages import columns_where
 from gpuprox._numerics.moments import Moments
-from gpuprox._pairwise.context import Context
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, widest_float
 
-_INVOLVED = 1e-3  # a column's least part in a dependency, for it to be named
+_MIN_PART_IN_DEPENDENCY = 1e-3  # for a column to be named
 
 
 class Standardized(NamedTuple):
@@ -22,84 +22,93 @@ class Standardized(NamedTuple):
     noise: float  # eigenvalues of `correlation` up to this are rounding
 
 
-def columns_where(xp: Namespace, flags: Array, names: Sequence[Any]) -> str:
-    """The columns that are flagged in any batch, in words."""
-    flagged = xp.any(xp.reshape(flags, (-1, flags.shape[-1])), axis=0)
-    return listed("column", [names[int(k)] for k in xp.nonzero(flagged)[0]])
+class Whitener:
+    """Each public method gives a matrix W, with W·Wᵀ the inverse covariance. `names` are the columns', for messages."""
 
+    def __init__(self, backend: Backend, names: Sequence[Any]) -> None:
+        self._backend = backend
+        self._xp = backend.xp
+        self._names = names
+        self._dtype = widest_float(backend.xp, backend.device)
+        self._eps = float(backend.xp.finfo(self._dtype).eps)
 
-def standardize_given(context: Context, given: Any, argument: str) -> Standardized:
-    xp, width = context.xp, len(context.names)
-    matrix = context.operand(given, argument)
-    eps = float(xp.finfo(matrix.dtype).eps) if xp.isdtype(matrix.dtype, "real floating") else 0.0
-    matrix = xp.astype(matrix, context.wide)
-    if tuple(matrix.shape[-2:]) != (width, width):
-        raise ValueError(f"{argument} must be {width} × {width} to match the columns, got shape {tuple(matrix.shape)}")
-    diagonal = xp.linalg.diagonal(matrix)[..., None, :]
-    if context.holds(xp.any(~xp.isfinite(matrix)) | xp.any(diagonal < 0)):
-        raise ValueError(f"{argument} must be symmetric and positive definite, but has a negative diagonal, NaN or inf")
-    scale = xp.sqrt(diagonal)
-    divisor = xp.where(scale == 0, 1.0, scale)
-    correlation, eps = matrix / divisor / divisor.mT, max(eps, float(xp.finfo(context.wide).eps))
-    # An inverse that was computed is symmetric only as far as its condition allowed.
-    if context.holds(xp.any(xp.abs(correlation - correlation.mT) > math.sqrt(eps))):
-        raise ValueError(f"{argument} must be symmetric and positive definite, but it is not symmetric")
-    return Standardized((correlation + correlation.mT) / 2, scale, 4 * width * eps)
+    def of_precision(self, matrix: Array) -> Array:
+        xp = self._xp
+        precision = self._standardize(matrix, "VI")
+        values, vectors = self._eigenpairs(precision, "VI")
+        if self._needs_cholesky(~(values > precision.noise)):
+            return precision.scale.mT * xp.linalg.cholesky(precision.correlation)
+        return precision.scale.mT * vectors * xp.sqrt(xp.clip(values, min=0))
 
+    def of_covariance(self, matrix: Array, allow_singular: bool) -> Array:
+        return self._invert(self._standardize(matrix, "cov"), allow_singular)
 
-def standardize_moments(context: Context, moments: Moments, allow_singular: bool) -> Standardized:
-    xp, width = context.xp, len(context.names)
-    least = 2 if allow_singular else width + 1
-    if context.holds(xp.any(moments.count < least)):
-        advice = "" if allow_singular else ": give more rows, or pass allow_singular=True"
-        raise ValueError(
-            f"too few rows: the covariance of {width} columns needs at least {least} complete rows, "
-            f"got {int(xp.min(moments.count))}{advice}"
-        )
-    if context.holds(xp.any(infinite := ~xp.isfinite(moments.mean))):
-        raise ValueError(
-            f"a covariance needs finite values, but inf is in {columns_where(xp, infinite, context.names)}"
-        )
-    # A dependency among float32 columns holds only to their rounding, which enters a variance squared.
-    given = moments.origin.dtype if xp.isdtype(moments.origin.dtype, "real floating") else context.wide
-    noise = 4 * width * float(xp.finfo(context.wide).eps) + (16 * float(xp.finfo(given).eps)) ** 2
-    return Standardized(moments.correlation(), moments.deviation(), noise)
+    def of_moments(self, moments: Moments, allow_singular: bool) -> Array:
+        xp, width = self._xp, len(self._names)
+        min_rows = 2 if allow_singular else width + 1
+        if self._backend.is_true(xp.any(moments.count < min_rows)):
+            advice = "" if allow_singular else ": give more rows, or pass allow_singular=True"
+            raise ValueError(
+                f"too few rows: the covariance of {width} columns needs at least {min_rows} complete rows, "
+                f"got {int(xp.min(moments.count))}{advice}"
+            )
+        is_infinite = ~xp.isfinite(moments.mean)
+        if self._backend.is_true(xp.any(is_infinite)):
+            columns = columns_where(xp, is_infinite, self._names)
+            raise ValueError(f"a covariance needs finite values, but inf is in {columns}")
+        # A dependency among float32 columns holds only to their rounding, which enters a variance squared.
+        noise = 4 * width * self._eps + (16 * self._eps_of(moments.origin)) ** 2
+        return self._invert(Standardized(moments.correlation(), moments.deviation(), noise), allow_singular)
 
+    def _eps_of(self, array: Array) -> float:
+        is_float = self._xp.isdtype(array.dtype, "real floating")
+        return max(self._eps, float(self._xp.finfo(array.dtype).eps)) if is_float else self._eps
 
-def _spectrum(context: Context, matrix: Standardized, argument: str) -> tuple[Array, Array]:
-    values, vectors = context.xp.linalg.eigh(matrix.correlation)
-    if context.holds(context.xp.any(values < -8 * matrix.noise)):
-        raise ValueError(f"{argument} must be symmetric and positive definite, but it has a negative eigenvalue")
-    return values[..., None, :], vectors
+    def _standardize(self, matrix: Array, argument: str) -> Standardized:
+        xp, width, eps = self._xp, len(self._names), self._eps_of(matrix)
+        if tuple(matrix.shape[-2:]) != (width, width):
+            shape = tuple(matrix.shape)
+            raise ValueError(f"{argument} must be {width} × {width} to match the columns, got shape {shape}")
+        matrix = xp.astype(matrix, self._dtype)
+        diagonal = xp.linalg.diagonal(matrix)[..., None, :]
+        requirement = f"{argument} must be symmetric and positive definite"
+        if self._backend.is_true(xp.any(~xp.isfinite(matrix)) | xp.any(diagonal < 0)):
+            raise ValueError(f"{requirement}, but has a negative diagonal, NaN or inf")
+        scale = xp.sqrt(diagonal)
+        divisor = xp.where(scale == 0, 1.0, scale)
+        correlation = matrix / divisor / divisor.mT
+        # An inverse that was computed is symmetric only as far as its condition allowed.
+        if self._backend.is_true(xp.any(xp.abs(correlation - correlation.mT) > math.sqrt(eps))):
+            raise ValueError(f"{requirement}, but it is not symmetric")
+        return Standardized((correlation + correlation.mT) / 2, scale, 4 * width * eps)
 
+    def _eigenpairs(self, matrix: Standardized, argument: str) -> tuple[Array, Array]:
+        values, vectors = self._xp.linalg.eigh(matrix.correlation)
+        if self._backend.is_true(self._xp.any(values < -8 * matrix.noise)):
+            raise ValueError(f"{argument} must be symmetric and positive definite, but it has a negative eigenvalue")
+        return values[..., None, :], vectors
 
-def _wants_cholesky(context: Context, positive: Array) -> bool:
-    """Eigenvectors have no gradient where eigenvalues are equal, as they are in an identity matrix."""
-    return context.route.engine.gradients and not context.holds(context.xp.any(~positive))
+    def _needs_cholesky(self, is_zero: Array) -> bool:
+        """Eigenvectors have no gradient where eigenvalues are equal, as they are in an identity matrix."""
+        return self._backend.needs_gradients and not self._backend.is_true(self._xp.any(is_zero))
 
-
-def from_precision(context: Context, precision: Standardized) -> Array:
-    values, vectors = _spectrum(context, precision, "VI")
-    if _wants_cholesky(context, values > precision.noise):
-        return precision.scale.mT * context.xp.linalg.cholesky(precision.correlation)
-    return precision.scale.mT * vectors * context.xp.sqrt(context.xp.clip(values, min=0))
-
-
-def from_covariance(context: Context, covariance: Standardized, allow_singular: bool) -> Array:
-    """W with W·Wᵀ the inverse. A direction with no variance is given a minute one, so that leaving it counts."""
-    xp = context.xp
-    values, vectors = _spectrum(context, covariance, "cov")
-    flat = values <= covariance.noise
-    if not allow_singular and context.holds(xp.any(flat)):
-        involved = xp.any(flat & (xp.abs(vectors) > _INVOLVED), axis=-1)
-        raise ValueError(
-            f"the covariance is singular, through constant or dependent {columns_where(xp, involved, context.names)}: "
-            "drop one, or pass allow_singular=True to measure within the data's subspace"
-        )
-    if _wants_cholesky(context, ~flat) and (context.route.engine.eager or not allow_singular):
-        factor = xp.linalg.inv(xp.linalg.cholesky(covariance.correlation)).mT / covariance.scale.mT
-        return xp.where(xp.any(flat, axis=-1, keepdims=True), math.nan, factor)
-    # Far enough above the noise that rounding of rows within the subspace adds nothing.
-    floor = max(covariance.noise**0.5 / 100, covariance.noise)
-    scale = xp.where(covariance.scale == 0, covariance.noise**0.5, covariance.scale)
-    return vectors / xp.sqrt(xp.where(flat, floor, values)) / scale.mT
+    def _invert(self, covariance: Standardized, allow_singular: bool) -> Array:
+        xp = self._xp
+        values, vectors = self._eigenpairs(covariance, "cov")
+        is_zero = values <= covariance.noise
+        if not allow_singular and self._backend.is_true(xp.any(is_zero)):
+            is_involved = xp.any(is_zero & (xp.abs(vectors) > _MIN_PART_IN_DEPENDENCY), axis=-1)
+            columns = columns_where(xp, is_involved, self._names)
+            raise ValueError(
+                f"the covariance is singular, through constant or dependent {columns}: "
+                "drop one, or pass allow_singular=True to measure within the data's subspace"
+            )
+        may_need_subspace = allow_singular and self._backend.may_be_true(xp.any(is_zero))
+        if self._needs_cholesky(is_zero) and not may_need_subspace:
+            whitening = xp.linalg.inv(xp.linalg.cholesky(covariance.correlation)).mT / covariance.scale.mT
+            return xp.where(xp.any(is_zero, axis=-1, keepdims=True), math.nan, whitening)
+        # A direction with no variance is given a minute one, so that leaving it counts. That is far enough above the
+        # noise that the rounding of rows within the subspace adds nothing.
+        least_variance = max(covariance.noise**0.5 / 100, covariance.noise)
+        scale = xp.where(covariance.scale == 0, covariance.noise**0.5, covariance.scale)
+        return vectors / xp.sqrt(xp.where(is_zero, least_variance, values)) / scale.mT

@@ -1,234 +1,236 @@
-"""One call: rows measured against a plan's reference, whole or a piece at a time."""
+"""One call: rows of x against a fitted reference, in one loop over blocks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpuprox._backends.base import Job, Limits, Rows, ensure_room, progress_bar, spans
-from gpuprox._compiler.graph import Program
-from gpuprox._pairwise.fitting import Plan
-from gpuprox._pairwise.row_warnings import Notices
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.compose import MeasurePrograms
+from gpuprox._compiler.program import Program
+from gpuprox._inputs.limits import Limits, Share, progress_bar
+from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.preparation import Preparer, SparsePreparer
+from gpuprox._ranges import Block, blocks_or_empty
 from gpuprox._types import Array
 
-_FEWEST_ROWS_TO_SURVEY = 256  # against fewer, a pass over the rows is not small beside the job
-_SMALLER_JOBS = "use knn or radius_neighbors, go through blocks, or pass a memory-mapped array as out"
+_BYTES_PER_NUMBER = 8  # of a block of input, at most
+_MIN_ROWS_TO_CHECK_UNDERFLOW = 256  # against fewer, a pass over the rows is not small beside the job
+
+# What a collector holds for some pairs: arrays of the backend.
+Part = tuple[Array, ...]
 
 
-class Query:
-    """`x` is None for the reference against itself. Results are arrays of the engine, or of the host if streamed."""
+class BlockPair(NamedTuple):
+    """A job, and where its rows start among those of the comparison."""
 
-    def __init__(self, plan: Plan, x: Array | None, limits: Limits, y_name: str = "Y") -> None:
-        self.plan, self.engine, self.limits, self.y_name = plan, plan.engine, limits, y_name
-        self.own, self.y = x is None, plan.reference
-        self.x = self.y if x is None else x
-        self.n, self.m, self.notices = self.x.shape[-2], self.y.shape[-2], Notices()
-        self.firsts: dict[str, int] = {}  # where each argument starts, if it is a block of a larger one
-        self.batch = batch_of(self.x, self.y)
-        self.itemsize = 4 if plan.types.real == "float32" else 8
-        self.whole = not (plan.route.streams or plan.is_streamed(self.x) or plan.is_streamed(self.y))
+    job: Job
+    x_start: int
+    y_start: int
 
-    def prepared(self, array: Array, argument: str, start: int = 0, stop: int | None = None) -> Rows:
-        array = array if stop is None else array[..., start:stop, :]
-        array = self.engine.upload(array) if self.plan.route.streams else array
-        return self.plan.rows(array, argument, start + self.firsts.get(argument, 0), self.limits.quiet, self.notices)
+    @property
+    def x_rows(self) -> slice:
+        return slice(self.x_start, self.x_start + self.job.x.count)
 
-    def held(self) -> Rows:
-        if self.plan.held is None:
-            self.plan.held = self.prepared(self.y, self.y_name)
-        return self.plan.held
+    @property
+    def y_rows(self) -> slice:
+        return slice(self.y_start, self.y_start + self.job.y.count)
 
-    def _piece_spans(self, array: Array) -> list[tuple[int, int]]:
-        row_bytes = math.prod(self.batch) * (array.shape[-1] if self.plan.types.packed else 8 * self.plan.width)
-        return spans(array.shape[-2], self.limits.memory / 8 / max(1, row_bytes)) or [(0, 0)]
-
-    def pieces(self, array: Array, argument: str) -> Iterator[tuple[int, Rows]]:
-        """Prepared rows and where they start: all at once, unless they are streamed."""
-        if not self.plan.is_streamed(array):
-            yield 0, self.held() if array is self.y else self.prepared(array, argument)
-            return
-        ranges = self._piece_spans(array)
-        parts = (array[..., start:stop, :] for start, stop in ranges)
-        for (start, _), part in zip(ranges, self.engine.uploads(parts) if self.plan.route.streams else parts):
-            yield start, self.plan.rows(part, argument, start, self.limits.quiet, self.notices)
-
-    def x_pieces(self) -> Iterator[tuple[int, Rows]]:
-        return self.pieces(self.x, self.y_name if self.own else "X")
-
-    def jobs(self, program: Program, x: Rows) -> Iterator[tuple[int, Job]]:
-        for start, y in self.pieces(self.y, self.y_name):
-            yield start, self.job(program, x, y)
-
-    def job(self, program: Program, x: Rows, y: Rows) -> Job:
-        job = self.plan.job(program, x, y, self.limits)
-        if (
-            min(x.count, y.count) >= _FEWEST_ROWS_TO_SURVEY
-            and self.plan.measure.rescale
-            and self._cannot_underflow(job)
-        ):
-            # A total of 0 then means equal rows, which need no second look.
-            job = job._replace(scalars=(job.scalars[0], float(np.finfo(program.real).tiny), *job.scalars[2:]))
-        return job
-
-    def _cannot_underflow(self, job: Job) -> bool:
-        if not self.plan.is_surveyable:
-            return False
-        survey = job._replace(program=self.plan.formula.least_term, limits=self.limits.quiet)
-        sides = [job.x] if job.x is job.y else [job.x, job.y]
-        notes = (self.engine.rows(survey._replace(x=rows, y=rows)).notes for rows in sides)
-        return all(bool(self.engine.xp.all(note <= -float(np.finfo(job.program.real).tiny))) for note in notes)
-
-    @contextmanager
-    def running(self, pairs: int) -> Iterator[None]:
-        with self.scope(), progress_bar(self.limits, math.prod(self.batch) * pairs) as self.limits:
-            yield
-        self.notices.give()
-
-    def home(self, array: Array) -> Array:
-        return self.engine.download(array) if self.plan.route.streams else array
-
-    def scope(self) -> Any:
-        return self.engine.scope(self.limits.threads)
-
-    def leave(self, array: Array) -> Array:
-        return self.plan.route.leave(array)
-
-    def entered_out(self, out: Array, shape: tuple[int, ...]) -> Array:
-        if tuple(out.shape) != shape:
-            raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
-        out = self.plan.route.enter(out)
-        if hasattr(out, "flags"):  # kernels will write to its memory
-            xp = np if isinstance(out, np.ndarray) else self.engine.xp
-            if not out.flags.c_contiguous:
-                raise ValueError("out must be contiguous, in C order")
-            if any(xp.may_share_memory(out, rows) for rows in (self.x, self.y) if hasattr(rows, "flags")):
-                raise ValueError("out must not share memory with the input")
-        return out
-
-    def _result(self, shape: tuple[int, ...], out: Array | None) -> Array | None:
-        """Check the room for a result. One that is filled in pieces is made here."""
-        size = math.prod(shape) * self.itemsize
-        if out is None:
-            ensure_room(None if self.plan.route.streams else self.engine, size, shape, _SMALLER_JOBS)
-        elif tuple(out.shape) != shape:
-            out = out.reshape(shape) if hasattr(out, "flags") else self.engine.xp.reshape(out, shape, copy=False)
-        return np.empty(shape, self.plan.types.real) if out is None and not self.whole else out
-
-    def _program(self, similarity: bool) -> Program:
-        return self.plan.formula.similarity if similarity else self.plan.formula.distance
-
-    def _matrix(self, job: Job, similarity: bool, offset: int, out: Array | None = None) -> Array:
-        """`offset` is the number of the first row less that of the first column."""
-        block = self.engine.matrix(job, out)
-        if self.own and "gaps" in self.plan.measure.accepts and self.plan.formula.form.omit:
-            # A row equals itself, even when it has no attribute to compare.
-            block = self.engine.with_diagonal(block, offset, float(similarity))
-            if out is not None and block is not out:
-                out[...] = block
-        return block
-
-    def matrix(self, similarity: bool = False, out: Array | None = None) -> Array:
-        out, program = self._result((*self.batch, self.n, self.m), out), self._program(similarity)
-        with self.running(self.n * self.m):
-            if self.whole:
-                y = self.held()
-                x = y if self.x is self.y else self.prepared(self.x, "X")
-                return self._matrix(self.job(program, x, y), similarity, 0, out)
-            assert out is not None
-            for rows, columns, job in self._block_jobs(program, self.plan.route.streams):
-                place, offset = out[..., rows, columns], rows.start - columns.start
-                if self.plan.route.streams:
-                    place[...] = self.home(self._matrix(job, similarity, offset))
-                else:
-                    self._matrix(job, similarity, offset, place)
-            return out
-
-    def _block_jobs(self, program: Program, bounded: bool) -> Iterator[tuple[slice, slice, Job]]:
-        """Jobs that cover the matrix. If `bounded`, each result takes at most a quarter of `memory`."""
-        room = self.limits.memory / 4 / self.itemsize / max(1, math.prod(self.batch)) if bounded else 2**62
-        for i, x in self.x_pieces():
-            for j, job in self.jobs(program, x):
-                breadth = max(1, min(job.y.count, room // min(max(1, x.count), 256, math.isqrt(int(room)) + 1)))
-                for top, bottom in spans(x.count, room / breadth):
-                    for left, right in spans(job.y.count, breadth):
-                        mirrored = job.mirrored and (top, bottom) == (left, right)
-                        part = job._replace(x=x(top, bottom), y=job.y(left, right), mirrored=mirrored)
-                        yield slice(i + top, i + bottom), slice(j + left, j + right), part
-
-    def blocks(self) -> Iterator[tuple[slice, slice, Array]]:
-        with progress_bar(self.limits, math.prod(self.batch) * self.n * self.m) as self.limits:
-            jobs = self._block_jobs(self._program(False), True)
-            while True:
-                with self.scope():  # not held while the caller's own code runs
-                    if (step := next(jobs, None)) is None:
-                        break
-                    rows, columns, job = step
-                    block = self.home(self._matrix(job, False, rows.start - columns.start))
-                yield rows, columns, block
-        self.notices.give()
-
-    def condensed(self, out: Array | None = None) -> Array:
-        n = self.n
-        out = self._result((*self.batch, n * (n - 1) // 2), out)
-        with self.running(n * (n - 1) // 2):
-            if self.whole:
-                return self.engine.condensed(self.job(self._program(False), self.held(), self.held()), out)
-            assert out is not None
-            for rows, columns, job in self._block_jobs(self._program(False), True):
-                if rows.start < columns.stop - 1:
-                    block = self.home(self.engine.matrix(job))
-                    for i in range(rows.start, min(rows.stop, columns.stop - 1)):
-                        first, base = max(i + 1, columns.start), i * (2 * n - i - 1) // 2 - i - 1
-                        line = block[..., i - rows.start, first - columns.start :]
-                        out[..., base + first : base + columns.stop] = line
-            return out
-
-    def paired(self, out: Array | None = None) -> Array:
-        if self.n != self.m and 1 not in (self.n, self.m):
-            raise ValueError(f"X and Y must have as many rows as each other, or one, got {self.n} and {self.m}")
-        count = self.m if self.n == 1 else self.n
-        out = self._result((*self.batch, count), out)
-        with self.running(count):
-            ranges = [(0, count)] if self.whole else self._piece_spans(self.y if self.n == 1 else self.x)
-            result = self.engine.joined((self._paired(*span) for span in ranges), count, -1, out)
-        return result
-
-    def _paired(self, start: int, stop: int) -> Array:
-        x, y = (
-            self.prepared(array, name, *((start, stop) if array.shape[-2] > 1 and not self.whole else ()))
-            for array, name in ((self.x, "X"), (self.y, "Y"))
-        )
-        job = self.plan.job(self._program(False), x, y, self.limits)
-        if x.count == y.count:
-            return self.home(self.engine.pairs(job))
-        return self.home(self.engine.xp.reshape(self.engine.matrix(job), (*self.batch, stop - start)))
-
-    def from_origin(self) -> Array:
-        """The distance of each prepared row from zero."""
-        xp, out = self.engine.xp, self._result((*self.batch, self.n), None)
-
-        def norms(x: Rows) -> Array:
-            origin = xp.zeros((1, self.plan.width), dtype=x.values.dtype, device=self.engine.device)
-            return self.home(self.engine.matrix(self.job(self._program(False), x, Rows(origin, origin[:, :1])))[..., 0])
-
-        with self.running(self.n):
-            return self.engine.joined((norms(x) for _, x in self.x_pieces()), self.n, -1, out)
+    def block(self, x_block: Block, y_block: Block) -> BlockPair:
+        return BlockPair(self.job.block(x_block, y_block), self.x_start + x_block[0], self.y_start + y_block[0])
 
 
-def batch_of(x: Array, y: Array) -> tuple[Any, ...]:
+class Collector(Protocol):
+    """The driver's side of a reduction. It owns the result of one call while that is being built."""
+
+    def program(self, programs: MeasurePrograms) -> Program:
+        return programs.distance
+
+    def start(self, comparison: Comparison) -> None:
+        """Refuse what cannot be done, before any work."""
+        return
+
+    def pair_count(self, comparison: Comparison) -> int:
+        """In each batch, for the progress bar."""
+        return comparison.n * comparison.m
+
+    def max_x_rows(self, comparison: Comparison) -> float:
+        return math.inf
+
+    def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
+        """Run one job."""
+
+    def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
+        """Join what several blocks of y gave for the same block of x."""
+
+    def join(self, backend: Backend, parts: list[Part]) -> Part:
+        """Join what consecutive blocks of x gave."""
+
+    def finish(self, backend: Backend, part: Part, row_count: int) -> Any:
+        """The result."""
+
+
+def _shapes(x: Array, y: Array) -> str:
+    return f"shapes {tuple(x.shape)} and {tuple(y.shape)}"
+
+
+def batch_shape_of(x: Array, y: Array) -> tuple[int, ...]:
     if x.shape[-1] != y.shape[-1]:
-        raise ValueError(
-            f"X and Y must have the same number of columns, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
-        )
+        raise ValueError(f"X and Y must have the same number of columns, got {_shapes(x, y)}")
     if x.ndim == y.ndim == 2:
         return ()
     try:
         return np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     except ValueError:
-        raise ValueError(
-            f"the batch axes of X and Y must broadcast, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
-        ) from None
+        raise ValueError(f"the batch axes of X and Y must broadcast, got {_shapes(x, y)}") from None
+
+
+class Comparison:
+    """Owns one call's view of x and the reference: how they are cut into blocks, prepared, and made into jobs.
+
+    `x` and the results are arrays of the route's storage. In a self-join, x is the reference, or another block of the
+    same rows. `offsets` says where x and the reference start, if they are blocks of larger arrays.
+    """
+
+    def __init__(
+        self,
+        reference: FittedReference,
+        x: Array,
+        limits: Limits,
+        is_self_join: bool = False,
+        offsets: tuple[int, int] = (0, 0),
+    ) -> None:
+        self.reference = reference
+        self.fit = fit = reference.fit
+        self.route = fit.route
+        self.backend = fit.backend
+        self.x = x
+        self.y = reference.array
+        self.limits = limits
+        self.is_self_join = is_self_join
+        self.x_offset, self.y_offset = offsets
+        self.batch_shape = batch_shape_of(x, self.y)
+        if fit.batch_shape:
+            self.batch_shape = np.broadcast_shapes(self.batch_shape, fit.batch_shape)
+        self.n = x.shape[-2]
+        self.m = self.y.shape[-2]
+        self.itemsize = 4 if fit.dtypes.compute == "float32" else 8
+        preparer_type = SparsePreparer if fit.dtypes.sparse else Preparer
+        self._preparer = preparer_type(fit, reference.integer_origin, limits.unreported)
+
+    # The loop.
+
+    def run(self, collector: Collector) -> Any:
+        part = self.collect(collector)
+        with self.route.storage.scope(self.limits.threads):
+            return collector.finish(self.route.storage, part, self.n)
+
+    def collect(self, collector: Collector) -> Part:
+        """All the pairs, reduced but not finished, so that a Dask task's part can still be merged with others."""
+        collector.start(self)
+        program = collector.program(self.fit.programs)
+        parts = []
+        with self.running(collector.pair_count(self)):
+            for x_start, x in self.x_blocks(collector.max_x_rows(self)):
+                part: Part | None = None
+                for blocks in self.block_pairs(program, x_start, x):
+                    new = collector.reduce(self, blocks)
+                    x_block = x_start, x_start + x.count
+                    part = new if part is None else collector.merge(self.backend, [part, new], x_block)
+                assert part is not None
+                parts.append(tuple(map(self.route.download, part)))
+            return parts[0] if len(parts) == 1 else collector.join(self.route.storage, parts)
+
+    @contextmanager
+    def running(self, pair_count: int) -> Iterator[None]:
+        """The scope of the call's work, with its progress bar. Its warnings are given at the end."""
+        with self.scope(), self.showing_progress(pair_count) as self.limits:
+            yield
+        self.emit_warnings()
+
+    def scope(self) -> Any:
+        return self.backend.scope(self.limits.threads)
+
+    def showing_progress(self, pair_count: int) -> Any:
+        return progress_bar(self.limits, math.prod(self.batch_shape) * pair_count)
+
+    def emit_warnings(self) -> None:
+        self._preparer.warnings.emit()
+
+    # Blocks of prepared rows.
+
+    def reads_in_blocks(self, array: Array) -> bool:
+        """Whether an array is prepared a block at a time, and never held whole."""
+        if self.fit.dtypes.sparse or not self.route.reads_in_blocks(array):
+            return False
+        return _BYTES_PER_NUMBER * math.prod(array.shape) > self.limits.bytes_for(Share.INPUT)
+
+    @property
+    def is_one_job(self) -> bool:
+        """Whether one job has all the pairs, and can write the result where the caller will find it."""
+        return not (self.route.streams or self.reads_in_blocks(self.x) or self.reads_in_blocks(self.y))
+
+    def input_blocks(self, array: Array) -> list[Block]:
+        row_bytes = array.shape[-1] if self.fit.dtypes.packed else _BYTES_PER_NUMBER * self.fit.width
+        one_side = self.limits.bytes_for(Share.INPUT) / 2
+        return blocks_or_empty(array.shape[-2], one_side / max(1, row_bytes * math.prod(self.batch_shape)))
+
+    def prepare(self, array: Array, argument: str, first_row: int) -> Rows:
+        return self._preparer.prepare(self.route.upload(array), argument, first_row)
+
+    def reference_rows(self) -> Rows:
+        if self.reference.rows is None:
+            self.reference.rows = self.prepare(self.y, self.reference.argument, self.y_offset)
+        return self.reference.rows
+
+    def _prepared_blocks(self, array: Array, argument: str, offset: int) -> Iterator[tuple[int, Rows]]:
+        if not self.reads_in_blocks(array):
+            yield 0, self.reference_rows() if array is self.y else self.prepare(array, argument, offset)
+            return
+        blocks = self.input_blocks(array)
+        uploaded = self.route.upload_each(array[..., start:stop, :] for start, stop in blocks)
+        for (start, _), block in zip(blocks, uploaded):
+            yield start, self._preparer.prepare(block, argument, offset + start)
+
+    def x_blocks(self, max_rows: float = math.inf) -> Iterator[tuple[int, Rows]]:
+        """Prepared rows, and where they start."""
+        argument = self.reference.argument if self.is_self_join else "X"
+        for start, rows in self._prepared_blocks(self.x, argument, self.x_offset):
+            if rows.count <= max_rows:
+                yield start, rows
+            else:
+                yield from ((start + block[0], rows.block(*block)) for block in blocks_or_empty(rows.count, max_rows))
+
+    # Jobs.
+
+    def block_pairs(self, program: Program, x_start: int, x: Rows) -> Iterator[BlockPair]:
+        """One block of x against each block of the reference."""
+        for y_start, y in self._prepared_blocks(self.y, self.reference.argument, self.y_offset):
+            diagonal = (self.x_offset + x_start) - (self.y_offset + y_start) if self.is_self_join else None
+            job = self.fit.job(program, x, y, self.limits, diagonal)
+            if self._cannot_underflow(x, y):
+                # A total of 0 then means equal rows, which need no fallback.
+                smallest = float(np.finfo(program.compute_dtype).tiny)
+                job = job._replace(scalars={**job.scalars, "underflow_from": smallest})
+            yield BlockPair(job, x_start, y_start)
+
+    def _cannot_underflow(self, x: Rows, y: Rows) -> bool:
+        fit, reference = self.fit, self.reference
+        if min(x.count, y.count) < _MIN_ROWS_TO_CHECK_UNDERFLOW or not (fit.measure.rescale and fit.has_plain_rows):
+            return False
+        if fit.column_operands is not None and fit.column_operands.ndim > 2:  # x may lack their batch axes
+            return False
+        if y is reference.rows and reference.cannot_underflow is None:
+            reference.cannot_underflow = self._has_no_tiny_terms(y)
+        y_is_safe = bool(reference.cannot_underflow) if y is reference.rows else self._has_no_tiny_terms(y)
+        return y_is_safe and (x is y or self._has_no_tiny_terms(x))
+
+    def _has_no_tiny_terms(self, rows: Rows) -> bool:
+        job = self.fit.job(self.fit.programs.minus_smallest_term, rows, rows, self.limits.unreported)
+        smallest_normal = float(np.finfo(self.fit.dtypes.compute).tiny)
+        return bool(self.backend.xp.all(self.backend.map_rows(job).stats <= -smallest_normal))

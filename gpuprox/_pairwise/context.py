@@ -3,57 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gpuprox._backends.routes import Route
 from gpuprox._inputs.arrays import is_table
+from gpuprox._inputs.door import read_data
+from gpuprox._inputs.schema import Column, Schema
 from gpuprox._messages import listed
+from gpuprox._numerics.whitening import Whitener
 from gpuprox._types import Array, widest_float
 
-if TYPE_CHECKING:
-    from gpuprox._backends.dispatch import Route
-    from gpuprox._inputs.tables import Schema
 
+class FitContext:
+    """All that a `fit` may know. It hides the backend, so that no measure depends on one."""
 
-class Context:
-    def __init__(self, route: Route, real: str, width: int, schema: Schema | None, summary: Callable[[], Any]) -> None:
-        self.route, self.xp, self.device, self.summary = route, route.engine.xp, route.engine.device, summary
-        self.real, self.wide = getattr(self.xp, real), widest_float(self.xp, self.device)
-        self.named = schema is not None
+    def __init__(
+        self, route: Route, compute_dtype: str, width: int, schema: Schema | None, summary: Callable[[], Any]
+    ) -> None:
+        self._route = route
+        self._is_table = schema is not None
+        self.xp = route.backend.xp
+        self.device = route.backend.device
+        self.compute_dtype = getattr(self.xp, compute_dtype)
+        self.widest_float = widest_float(self.xp, self.device)
+        self.summary = summary
+        """Gives the sum of the measure's `summarize` over the reference."""
         self.names: Sequence[Any] = schema.names if schema else range(width)
-        self.kinds = [column.kind for column in schema.columns] if schema else ["numeric"] * width
-        self.ranges = [column.declared_range for column in schema.columns] if schema else [None] * width
+        self.columns = schema.columns if schema else [Column(None)] * width
 
-    def holds(self, flag: Array) -> bool:
-        """Whether a check finds a fault. Under `jit` none can be read."""
-        return self.route.engine.eager and bool(flag)
+    def is_true(self, condition: Array) -> bool:
+        """Whether a condition is known to hold. Under `jit` none is."""
+        return self._route.backend.is_true(condition)
+
+    def whitener(self) -> Whitener:
+        return Whitener(self._route.backend, self.names)
 
     def operand(self, value: Any, argument: str) -> Array:
         """An option as an array on the data's device. A square table is matched by column name."""
-        if is_table(value) and self.named:
-            from gpuprox._inputs.tables import as_frame
-
-            given = as_frame(value, argument).columns
-            order = self.by_column({name: k for k, name in enumerate(given)}, argument, [0] * len(self.names))
-            matrix = self.route.operand(value, argument)
-            order = self.xp.asarray(order, device=self.device)
-            return (
-                self.xp.take(self.xp.take(matrix, order, axis=0), order, axis=1) if len(given) == len(order) else matrix
-            )
-        return self.route.operand(value, argument)
+        array = self._route.operand(value, argument)
+        if not (is_table(value) and self._is_table):
+            return array
+        places = {name: k for k, name in enumerate(read_data(value, argument).names)}
+        order = self.by_column(places, argument, [0] * len(self.names))
+        if len(places) != len(order):
+            return array  # for the caller to refuse its shape
+        index = self.xp.asarray(order, device=self.device)
+        return self.xp.take(self.xp.take(array, index, axis=0), index, axis=1)
 
     def by_column(self, given: Any, argument: str, defaults: Sequence[Any]) -> list[Any]:
         """A value for each column: from a mapping by name or position, or from a sequence."""
         if given is None:
             return list(defaults)
-        if not hasattr(given, "items"):
-            if isinstance(given, str) or not hasattr(given, "shape" if not hasattr(given, "__len__") else "__len__"):
-                raise TypeError(f"{argument} must be a mapping from columns or a sequence, got {given!r}")
-            given = list(given)
-            if len(given) != len(defaults):
-                raise ValueError(
-                    f"{argument} must have one entry for each of {len(defaults)} columns, got {len(given)}"
-                )
-            return given
+        if hasattr(given, "items"):
+            return self._from_mapping(given, argument, defaults)
+        if isinstance(given, str) or not (hasattr(given, "__len__") or hasattr(given, "shape")):
+            raise TypeError(f"{argument} must be a mapping from columns or a sequence, got {given!r}")
+        values = list(given)
+        if len(values) != len(defaults):
+            raise ValueError(f"{argument} must have one entry for each of {len(defaults)} columns, got {len(values)}")
+        return values
+
+    def _from_mapping(self, given: Any, argument: str, defaults: Sequence[Any]) -> list[Any]:
         places = {k: k for k in range(len(defaults))} | {name: k for k, name in enumerate(self.names)}
         if unknown := [key for key, _ in given.items() if key not in places]:
             raise ValueError(
@@ -66,7 +76,7 @@ class Context:
         """A number for each column, as a vector on the data's device."""
         if is_table(given):
             raise TypeError(f"{argument} must be a mapping from columns or a vector, got a table")
-        if isinstance(given, Mapping) or (self.named and hasattr(given, "items")):
+        if isinstance(given, Mapping) or (self._is_table and hasattr(given, "items")):
             given = self.by_column(given, argument, [default] * len(self.names))
         vector = self.operand(given, argument)
         if tuple(vector.shape) != (len(self.names),):

@@ -1,216 +1,154 @@
-"""Dask arrays: the same plans and kernels on each block, with one fit for the whole reference."""
+"""Dask arrays: each task is a `Comparison` of two blocks, with one fit for the whole reference."""
 
 from __future__ import annotations
 
-import math
-import operator
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import is_dataclass
-from functools import partial, reduce
-from typing import Any, NamedTuple, NoReturn
+import copy
+from functools import partial
+from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 
-from gpuprox._backends import dispatch as route
-from gpuprox._backends.base import Found, Limits
-from gpuprox._backends.devices import data_device, on_data_device
-from gpuprox._inputs.arrays import Source, as_array
+from gpuprox._backends.devices import on_data_device
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import Request
-from gpuprox._numerics.blocks import summarized
-from gpuprox._pairwise.collectors import Best, Lists, Search, joined_lists, merged
-from gpuprox._pairwise.comparison import Query, batch_of
-from gpuprox._pairwise.fitting import Plan, choose_types
-from gpuprox._types import Array, real_name
-
-_FAN_IN = 4
-task = partial(dask.delayed, pure=False)
-
-
-def as_blocks(array: Array, argument: str, whole_axis: int) -> Any:
-    array = da.asarray(array)
-    if array.ndim != 2 or any(map(math.isnan, array.shape)):
-        raise ValueError(
-            f"with Dask, {argument} must be a matrix of known shape, got {array.shape}: see compute_chunk_sizes"
-        )
-    return array.rechunk({whole_axis: -1})
-
-
-def pieces(array: Any, axis: int) -> list[tuple[int, int, Any]]:
-    """The range and the delayed value of each block that is not empty."""
-    stops = np.cumsum(array.chunks[axis]).tolist()
-    ranges = list(zip([0, *stops], stops, array.to_delayed().ravel()))
-    return [piece for piece in ranges if piece[0] < piece[1]] or ranges[:1]
-
-
-def in_a_tree(combine: Callable[[Sequence[Any]], Any], parts: Sequence[Any]) -> Any:
-    while len(parts) > 1:
-        parts = [task(combine)(parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
-    return parts[0]
-
-
-def _added(parts: Sequence[Any]) -> Any:
-    """The sum of arrays, or of summaries that hold arrays."""
-    arrays = vars(parts[0]).values() if is_dataclass(parts[0]) else parts
-    with data_device(*arrays):
-        return reduce(operator.add, parts)
-
-
-def total(parts: Sequence[Any]) -> Any:
-    return in_a_tree(_added, parts)
-
-
-def lazy(value: Any, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
-    return da.from_delayed(value, shape, dtype, meta=da.utils.meta_from_array(like, len(shape), dtype))
-
-
-def per_task(limits: Limits, tasks: int) -> Limits:
-    """Dask runs tasks side by side, so each takes its share of the cores."""
-    return limits._replace(threads=limits.threads or max(1, (os.cpu_count() or 1) // tasks), progress=False)
-
-
-def summary_of(summarize: Callable[..., Any], device: str | None, block: Array) -> Any:
-    way = route.choose({"Y": (block := as_array(block, "Y"))}, (), device)
-    with way.engine.scope():
-        return summarized(way, summarize, block)
+from gpuprox._numerics.dask import (
+    as_lazy_array,
+    as_matrix,
+    delayed_blocks,
+    delayed_summary,
+    in_a_tree,
+    limits_per_task,
+    task,
+)
+from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.comparison import Collector, Comparison, Part, batch_shape_of
+from gpuprox._pairwise.dtypes import choose_dtypes
+from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.folds import FoldCollector
+from gpuprox._pairwise.matrices import MatrixCollector
+from gpuprox._pairwise.preparation import to_storage
+from gpuprox._pairwise.searches import NearestCollector
+from gpuprox._types import Array, result_dtype
 
 
 class _Setup:
     """What every task needs. It is no tuple, so that Dask leaves it whole."""
 
-    def __init__(self, request: Request, schema: Any, own: bool, summary: Any) -> None:
-        self.request, self.schema, self.own, self.summary = request, schema, own, summary
+    def __init__(self, request: Request, reference: Data, is_self_join: bool, summary: Any) -> None:
+        self.request = request
+        self.reference = reference  # with no array
+        self.is_self_join = is_self_join
+        self.summary = summary
 
-    def query(self, x: Array, y: Array, i: int, j: int) -> Query:
+    def comparison(self, x: Array, y: Array, offsets: tuple[int, int] = (0, 0)) -> Comparison:
+        request = self.request
         x, y = as_array(x, "X"), as_array(y, "Y")
-        way = route.choose({"X": x, "Y": y}, (), self.request.device)
-        types = choose_types(self.request, way, (x, y))
-        plan = Plan.of(self.request, way, types, Source(y, False, self.schema), summary=self.summary)
-        query = Query(plan, None if self.own and i == j else plan.enter(x), self.request.limits)
-        query.firsts = {"X": i, "Y": j}
-        return query
+        route = choose_route({"X": x, "Y": y}, device=request.device)
+        dtypes = choose_dtypes(request, route, (x, y))
+        reference = FittedReference(request, route, dtypes, self.reference._replace(array=y), summary=self.summary)
+        is_same_block = self.is_self_join and offsets[0] == offsets[1]
+        x = reference.array if is_same_block else to_storage(request, route, dtypes, x)
+        return Comparison(reference, x, request.limits, self.is_self_join, offsets)
+
+
+# The tasks. Each has its own copy of the collector, which it may change.
 
 
 @on_data_device
-def _matrix(similarity: bool, setup: _Setup, *block: Any) -> Array:
-    return setup.query(*block).matrix(similarity)
+def _run(collector: Collector, offsets: tuple[int, int], setup: _Setup, x: Array, y: Array) -> Any:
+    return setup.comparison(x, y, offsets).run(copy.copy(collector))
 
 
-class DaskQuery:
-    def __init__(self, request: Request, x: Array | None, y: Source, out: Array | None) -> None:
-        if out is not None:
-            raise TypeError("out does not apply to Dask arrays: store the lazy result")
-        self.y = as_blocks(y.array, "Y", 1)
-        self.x = self.y if x is None else as_blocks(x, "X", 1)
-        self.batch, self.n, self.m = batch_of(self.x, self.y), self.x.shape[0], self.y.shape[0]
-        self.real = request.real or real_name((self.x, self.y))
-        self.xs = pieces(self.x, 0)
-        self.ys = pieces(self.y, 0)
-        request = request._replace(real=self.real, limits=per_task(request.limits, len(self.xs) * len(self.ys)))
+@on_data_device
+def _collect(collector: Collector, offsets: tuple[int, int], setup: _Setup, x: Array, y: Array) -> Part:
+    return setup.comparison(x, y, offsets).collect(copy.copy(collector))
+
+
+@on_data_device
+def _merge(collector: Collector, row_count: int, parts: list[Part]) -> Part:
+    return collector.merge(choose_route({"X": parts[0][0]}).backend, parts, (0, row_count))
+
+
+@on_data_device
+def _finish(collector: Collector, row_count: int, part: Part) -> Any:
+    return collector.finish(choose_route({"X": part[0]}).backend, part, row_count)
+
+
+class DaskComparison:
+    """Owns the graph of one call. `x` is None in a self-join."""
+
+    def __init__(self, request: Request, x: Array | None, reference: Data) -> None:
+        y = as_matrix(reference.array, "Y", 1)
+        self.x = y if x is None else as_matrix(x, "X", 1)
+        batch_shape_of(self.x, y)  # refuses different widths
+        self.x_blocks = delayed_blocks(self.x, 0)
+        self.y_blocks = delayed_blocks(y, 0)
+        self.dtype = request.dtype or result_dtype((self.x, y))
+        limits = limits_per_task(request.limits, len(self.x_blocks) * len(self.y_blocks))
         w, fit_options = dask.compute(request.w, request.fit_options)  # these are small, and every task needs them
-        request = request._replace(w=w, fit_options=fit_options)
-        summarize, summary = request.measure.summarize, None
-        if summarize:
-            summary = total([task(partial(summary_of, summarize, request.device))(block) for _, _, block in self.ys])
-        else:  # so that bad options raise now
-            empty = np.empty((0, self.y.shape[1]), self.y.dtype)
-            if isinstance(self.y._meta, np.ndarray):
-                _Setup(request, y.schema, True, None).query(empty, empty, 0, 0).matrix()
-        self.setup = task(partial(_Setup, request, y.schema, x is None))(summary)
+        request = request._replace(dtype=self.dtype, limits=limits, w=w, fit_options=fit_options)
+        setup = partial(_Setup, request, reference._replace(array=None, table=None), x is None)
 
-    @property
-    def plan(self) -> Plan:
-        setup, first = dask.compute(self.setup, self.ys[0][2])
-        return setup.query(first, first, 0, 0).plan
+        summary = None
+        if request.measure.summarize:
+            summary = delayed_summary(request.measure.summarize, self.y_blocks, request.device)
+        elif isinstance(y._meta, np.ndarray):  # try it on no rows, so that bad options raise now
+            empty = np.empty((0, y.shape[1]), y.dtype)
+            setup(None).comparison(empty, empty).run(MatrixCollector())
+        self.setup = task(setup)(summary)
 
-    scope = nullcontext
+    def compute_fit(self) -> Fit:
+        setup, first_block = dask.compute(self.setup, self.y_blocks[0].value)
+        return setup.comparison(first_block, first_block).fit
 
-    def leave(self, array: Array) -> Array:
-        return array
-
-    def tasks(self, function: Callable[..., Any]) -> Iterator[tuple[int, list[Any]]]:
-        """For each block of x, its number of rows and a task for each block of y."""
-        for i, stop, x in self.xs:
-            yield stop - i, [task(function)(self.setup, x, y, i, j) for j, _, y in self.ys]
-
-    def matrix(self, similarity: bool = False) -> Array:
-        widths, bands = [stop - j for j, stop, _ in self.ys], self.tasks(partial(_matrix, similarity))
-        return da.block([[lazy(part, (n, m), self.real, self.x) for part, m in zip(band, widths)] for n, band in bands])
-
-    def search(self, radius: float, min_similarity: float | None) -> DaskSearch:
-        return DaskSearch(self, radius, min_similarity)
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError(
-            "between rows, Dask arrays work in cdist, similarity, knn and radius_neighbors: compute them first"
-        )
-
-    condensed = paired = from_origin = blocks = _refuse
-
-
-def _engine_of(array: Array) -> Any:
-    return route.choose({"X": array}).engine
-
-
-@on_data_device
-def _searched(
-    method: str, thresholds: tuple[Any, ...], size: int | None, setup: _Setup, *block: Any
-) -> tuple[Array, ...]:
-    query, (i, j) = setup.query(*block), block[2:]
-    search = Search(query, *thresholds, offset=i - j if setup.own else None)  # type: ignore[misc]
-    distances, indices, *starts = search.within(size) if method == "within" else search.nearest(min(size or 0, query.m))
-    return distances, indices + j, *starts
-
-
-@on_data_device
-def _nearest_of(k: int, parts: Sequence[Best]) -> Best:
-    return merged(_engine_of(parts[0][0]).xp, parts, k)
-
-
-@on_data_device
-def _lists_of(most: int | None, parts: Sequence[Lists]) -> Lists:
-    engine, count = _engine_of(parts[0][0]), parts[0][2].shape[0] - 1
-
-    def rows_of(starts: Array) -> Array:
-        return engine.xp.searchsorted(starts, engine.arange(int(starts[-1])), side="right") - 1
-
-    found = Found(
-        *map(engine.xp.concat, zip(*((rows_of(starts), indices, values) for values, indices, starts in parts)))
-    )
-    values, indices, starts = engine.ordered(found, count, Limits(threads=1))
-    if most is None:
-        return values, indices, starts
-    kept = engine.arange(len(values)) - starts[rows_of(starts)] < most
-    counts = (starts[1:] - starts[:-1]).clip(0, most)
-    return values[kept], indices[kept], engine.xp.cumulative_sum(counts, include_initial=True)
-
-
-class DaskSearch(NamedTuple):
-    query: DaskQuery
-    radius: float
-    min_similarity: float | None
-
-    @property
-    def home(self) -> Any:
-        return da
-
-    def nearest(self, k: int) -> Best:
-        query = self.query
-        bands = [
-            (n, in_a_tree(partial(_nearest_of, k), band))
-            for n, band in query.tasks(partial(_searched, "nearest", self[1:], k))
+    def _tasks(self, function: Any, collector: Collector) -> list[list[Any]]:
+        """A task for each block of x with each block of y."""
+        return [
+            [
+                task(partial(function, collector, (x.start, y.start)))(self.setup, x.value, y.value)
+                for y in self.y_blocks
+            ]
+            for x in self.x_blocks
         ]
-        distances, indices = (
-            da.concatenate([lazy(best[part], (n, k), dtype, query.x) for n, best in bands])
-            for part, dtype in enumerate((query.real, "int64"))
-        )
-        return distances, indices
 
-    def within(self, most: int | None) -> Lists:
-        """Computed at once, since the size of the result is not known."""
-        bands = self.query.tasks(partial(_searched, "within", self[1:], most))
-        parts = dask.compute(*(in_a_tree(partial(_lists_of, most), band) for _, band in bands))
-        return joined_lists(_engine_of(parts[0][0]).xp, parts)
+    def run(self, collector: Collector) -> Any:
+        """As `Comparison.run`. The result is lazy, unless its size depends on the values."""
+        heights = [block.stop - block.start for block in self.x_blocks]
+        if isinstance(collector, MatrixCollector):
+            return self._matrix(collector, heights)
+        results = []
+        for height, parts in zip(heights, self._tasks(_collect, collector)):
+            merged = in_a_tree(partial(_merge, collector, height), parts)
+            results.append(task(partial(_finish, collector, height))(merged))
+
+        def stacked(values: list[Any], row_shape: tuple[int, ...], dtype: str) -> Array:
+            blocks = zip(values, heights)
+            return da.concatenate([as_lazy_array(value, (n, *row_shape), dtype, self.x) for value, n in blocks])
+
+        if isinstance(collector, FoldCollector):
+            return stacked(results, (), self.dtype)
+        if isinstance(collector, NearestCollector):
+            distances = stacked([result[0] for result in results], (collector.k,), self.dtype)
+            return distances, stacked([result[1] for result in results], (collector.k,), "int64")
+        return _joined_csr(dask.compute(*results))
+
+    def _matrix(self, collector: Collector, heights: list[int]) -> Array:
+        lengths = [block.stop - block.start for block in self.y_blocks]
+        return da.block(
+            [
+                [as_lazy_array(value, (n, m), self.dtype, self.x) for value, m in zip(values, lengths)]
+                for values, n in zip(self._tasks(_run, collector), heights)
+            ]
+        )
+
+
+@on_data_device
+def _joined_csr(blocks: tuple[Part, ...]) -> Part:
+    xp = choose_route({"X": blocks[0][0]}).backend.xp
+    values, indices, starts = zip(*blocks)
+    counts = xp.concat([xp.diff(of_block) for of_block in starts])
+    return xp.concat(values), xp.concat(indices), xp.cumulative_sum(counts, include_initial=True)

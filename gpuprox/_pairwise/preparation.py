@@ -1,56 +1,202 @@
-"""SciPy and CuPy sparse matrices as the rows of a plan."""
+"""Check rows, and turn them into what a fitted measure's programs read."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from functools import partial
 
-from gpuprox._backends.base import Csr, Limits
-from gpuprox._compiler.graph import walk
+import numpy as np
+
+from gpuprox._backends.job import Csr, Rows
+from gpuprox._backends.routes import Route
+from gpuprox._compiler.compose import Dtypes
+from gpuprox._compiler.reductions import Paired
 from gpuprox._inputs.arrays import as_csr
-from gpuprox._inputs.options import OptionError
-from gpuprox._numerics.exact import distant_origin
-from gpuprox._pairwise.fitting import Plan
-from gpuprox._pairwise.row_warnings import Notices
-from gpuprox._types import Array
-from gpuprox.measure import call
+from gpuprox._inputs.integers import exceeds_float64
+from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.options import OptionError, Request
+from gpuprox._numerics import bits
+from gpuprox._numerics.exact import difference, distant_origin
+from gpuprox._numerics.products import reproducible_product
+from gpuprox._numerics.ranks import average_ranks
+from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.row_warnings import RowWarnings
+from gpuprox._ranges import blocks_or_empty
+from gpuprox._types import Array, dtype_name
+from gpuprox.measure import call_hook
+
+_BYTES_PER_NUMBER = 256  # of a block that is checked or encoded: its temporaries, on a few threads at once
 
 
-class SparsePlan(Plan):
-    def enter(self, array: Array) -> Array:
-        if "sparse" not in self.measure.accepts:
-            raise OptionError(
-                f"{self.measure.name} does not take sparse rows: make them dense, or choose another metric"
-            )
-        if self.request.bits:
-            raise OptionError("bits describes packed dense rows: leave it out for sparse ones")
-        matrix = as_csr(array)
-        if self.measure.reads != "presence" and distant_origin(self.xp, matrix.data[:, None]) is not None:
-            raise ValueError("sparse rows are read as floats, which cannot hold these integers: make them dense")
-        return matrix
+def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> Array:
+    """A caller's array as one of the route's. If either side of a call is sparse, both become CSR matrices."""
+    if not dtypes.sparse:
+        return route.to_backend(array)
+    if "sparse" not in request.measure.accepts:
+        name = request.measure.name
+        raise OptionError(f"{name} does not take sparse rows: make them dense, or choose another metric")
+    if request.bits:
+        raise OptionError("bits describes packed dense rows: leave it out for sparse ones")
+    matrix = as_csr(array)
+    if request.measure.reads != "presence" and exceeds_float64(route.backend.xp, matrix.data):
+        raise ValueError("sparse rows are read as floats, which cannot hold these integers: make them dense")
+    return matrix
 
-    def is_streamed(self, array: Array) -> bool:
-        return False
 
-    def _rows_with(self, array: Any, entries: Array) -> Array:
-        """A mask of the rows that store a marked entry."""
+def integer_origin(fit: Fit, reference: Array) -> Array | None:
+    """An offset to subtract from integers that are too large for float64. Only shift-invariant measures allow this."""
+    measure = fit.measure
+    subtracts_plain_rows = measure.reads == "numbers" and not measure.encode and not fit.dtypes.sparse
+    if not (subtracts_plain_rows and "common_shift" in measure.invariances):
+        return None
+    origin = distant_origin(fit.route.storage.xp, reference)
+    return None if origin is None else fit.route.upload(origin)
+
+
+class Preparer:
+    """Prepares dense rows for one call. It owns the call's warnings about rows."""
+
+    def __init__(self, fit: Fit, origin: Array | None, limits: Limits) -> None:
+        self.integer_origin = origin
+        self.fit = fit
+        self.measure = fit.measure
+        self.backend = fit.backend
+        self.xp = fit.backend.xp
+        self.limits = limits
+        self.warnings = RowWarnings()
+
+    def prepare(self, array: Array, argument: str, first_row: int = 0) -> Rows:
+        """`array` is on the backend, and starts at this row of the argument."""
+        fit, backend, programs = self.fit, self.backend, self.fit.programs
+        if fit.request.bits:
+            bits.check_packed(array, fit.request.bits, argument)
+        if backend.can_read_values:
+            self._check(array, argument, first_row)
+        rows = Rows(self._stored_values(array))
+        if programs.prepare:
+            rows = backend.map_rows(fit.job(programs.prepare, rows, rows, self.limits))
+        if programs.row_stat:
+            rows = backend.map_rows(fit.job(programs.row_stat, rows, rows, self.limits))
+            if fit.dtypes.packed and "float" in dtype_name(array):
+                rows.stats[self._has_nan(array)] = math.nan
+        if self.measure.undefined and backend.can_read_values and rows.count:
+            self._warn_of_undefined(rows, array, argument, first_row)
+        return rows
+
+    def _blocks(self, array: Array) -> Iterator[tuple[int, Array]]:
+        """Blocks that are small enough for array operations, each with its first row."""
+        count = array.shape[-2]
+        row_numbers = math.prod(array.shape[:-2]) * max(self.fit.width, array.shape[-1])
+        size = self.backend.block_bytes(self.limits) / (_BYTES_PER_NUMBER * max(1, row_numbers))
+        for start, stop in blocks_or_empty(count, size):
+            yield start, array if stop - start == count else array[..., start:stop, :]
+
+    # Checks.
+
+    def _has_nan(self, array: Array) -> Array:
         xp = self.xp
-        before = xp.cumulative_sum(xp.astype(entries, self.engine.index), include_initial=True)[array.indptr]
-        return before[1:] > before[:-1]
+        return xp.concat([xp.any(xp.isnan(block), axis=-1) for _, block in self._blocks(array)], axis=-1)
 
-    def has_nan(self, array: Array, limits: Limits) -> Array:
-        return self._rows_with(array, self.xp.isnan(array.data))
-
-    def check(self, array: Array, argument: str, first: int, limits: Limits, notices: Notices) -> None:
-        if self.request.nan_policy == "raise":
-            self.refuse_nan(self.has_nan(array, limits), argument, first)
+    def _check(self, array: Array, argument: str, first_row: int) -> None:
+        if self.fit.request.nan_policy == "raise":
+            rows_with_nan = self.xp.nonzero(self._has_nan(array))[-1]
+            if rows_with_nan.shape[0]:
+                row = first_row + int(rows_with_nan[0])
+                raise ValueError(
+                    f"{argument} has NaN in row {row}, and nan_policy is 'raise': use 'omit' or 'propagate'"
+                )
         if self.measure.check:
-            call(self.measure.check, self.fitted, self.xp, array.data[None, :], argument)
+            self._check_domain(array, argument, first_row)
 
-    def converted(self, array: Array, limits: Limits) -> Array:
-        xp, dense = self.xp, self.engine.dense
-        if any(n.op in ("x_at", "y_at") for n in walk(self.formula.distance.outputs)):
+    def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
+        assert self.measure.check
+        for start, block in self._blocks(array):
+            if warning := call_hook(self.measure.check, self.fit.fitted, self.xp, block, argument):
+                message, mask = warning
+                self.warnings.add(message, UserWarning, argument, first_row + start, self.xp, mask)
+
+    def _warn_of_undefined(self, rows: Rows, array: Array, argument: str, first_row: int) -> None:
+        xp, programs = self.xp, self.fit.programs
+        if programs.prepare:
+            is_undefined = xp.isnan(rows.values[..., 0])
+        else:
+            against_itself = self.fit.job(programs.distance, rows, rows, self.limits)
+            is_undefined = xp.isnan(self.backend.run(against_itself, Paired()))
+        if not bool(xp.any(is_undefined)):
+            return
+        if not programs.omits_missing:  # NaN for a missing value is no surprise
+            is_undefined = is_undefined & ~self._has_nan(array)
+        message = f"{self.measure.name} is NaN for rows that {self.measure.undefined}, or infinite"
+        self.warnings.add(message, RuntimeWarning, argument, first_row, xp, is_undefined)
+
+    # Conversion.
+
+    def _stored_values(self, array: Array) -> Array:
+        """The rows in C order and in the storage dtype. They are the caller's own if nothing need change."""
+        fit, measure = self.fit, self.measure
+        if fit.dtypes.packed and fit.request.bits:
+            return self._converted(array)
+        is_recoded = measure.reads == "presence" or measure.encode or fit.dtypes.packed or fit.request.bits
+        if not is_recoded and fit.counted_columns is None and self._origin(array) is None:
+            return self.backend.contiguous(array, fit.dtypes.storage)
+        blocks = [block for _, block in self._blocks(array)]
+        converted = self.backend.map(lambda block: self._only_counted(self._converted(block)), blocks, self.limits)
+        return self.backend.concat_blocks(converted, array.shape[-2], -2)
+
+    def _origin(self, rows: Array) -> Array | None:
+        """What to subtract from 64-bit integers before they become floats, if the measure allows anything."""
+        if "shift" not in self.measure.invariances:
+            return self.integer_origin
+        may_be_too_large = dtype_name(rows) in ("int64", "uint64") and not self.fit.dtypes.sparse
+        return rows[..., :1] if may_be_too_large and not self.measure.encode else None
+
+    def _converted(self, rows: Array) -> Array:
+        xp, fit, backend = self.xp, self.fit, self.backend
+        if fit.dtypes.packed:
+            words = bits.packed_words(xp, rows, fit.dtypes.storage, fit.request.bits)
+            return backend.contiguous(words, fit.dtypes.storage)
+        if fit.request.bits:
+            rows = bits.unpacked(xp, rows, fit.request.bits, backend.device)
+        if (origin := self._origin(rows)) is not None:
+            rows = difference(xp, rows, origin)
+        if self.measure.reads == "presence":
+            rows = bits.presence(xp, rows, getattr(xp, fit.dtypes.compute))
+        if self.measure.encode:
+            helpers = {
+                "product": partial(reproducible_product, backend, limits=self.limits),
+                "ranks": partial(average_ranks, backend),
+            }
+            with np.errstate(all="ignore"):
+                rows = call_hook(self.measure.encode, fit.fitted | helpers, xp, rows)
+        return backend.contiguous(rows, fit.dtypes.storage)
+
+    def _only_counted(self, rows: Array) -> Array:
+        """A column with no weight may hold anything, even NaN, so it is set to 0."""
+        if self.fit.counted_columns is None:
+            return rows
+        return self.xp.where(self.fit.counted_columns, rows, self.xp.zeros_like(rows[..., :1]))
+
+
+class SparsePreparer(Preparer):
+    """Prepares SciPy's and CuPy's CSR matrices, by treating their stored values as one long row."""
+
+    def _has_nan(self, array: Array) -> Array:
+        xp = self.xp
+        is_nan = xp.astype(xp.isnan(array.data), self.backend.index_dtype)
+        nan_before_row = xp.cumulative_sum(is_nan, include_initial=True)[array.indptr]
+        return nan_before_row[1:] > nan_before_row[:-1]
+
+    def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
+        assert self.measure.check
+        call_hook(self.measure.check, self.fit.fitted, self.xp, array.data[None, :], argument)
+
+    def _stored_values(self, array: Array) -> Array:
+        xp, fit = self.xp, self.fit
+        if fit.programs.distance.columns_picked:
             raise OptionError(f"{self.measure.name} picks attributes by position, so it does not take sparse rows")
-        data = self.convert(array.data[None, :], limits)[0]
-        if self.weights is not None:
-            data = xp.where(self.weights[0, :][array.indices] > 0, data, xp.zeros_like(data))
-        return Csr(data, dense(array.indices, "int64"), dense(array.indptr, "int64"), self.width)
+        data = self._converted(array.data[None, :])[0]
+        if fit.counted_columns is not None:
+            data = xp.where(fit.counted_columns[0, :][array.indices], data, xp.zeros_like(data))
+        indices, indptr = (self.backend.contiguous(part, "int64") for part in (array.indices, array.indptr))
+        return Csr(data, indices, indptr, fit.width)

@@ -1,165 +1,124 @@
-"""Prune a Euclidean search on 8-bit copies of the rows, and measure only the survivors exactly.
-
-With x̂ the copy of x, d(x, y) ≥ d(x̂, ŷ) − ‖x − x̂‖ − ‖y − ŷ‖. Every rounding below is allowed for in the safe direction.
-"""
+"""Prune a Euclidean search on 8-bit copies of the rows, and measure only the surviving pairs exactly."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
 
 import numpy as np
 
-from gpuprox._backends.base import Found, Job, Rows, Tally, spans
-from gpuprox._backends.cpu import target
-from gpuprox._backends.cpu.heaps import Heaps
-from gpuprox._backends.cpu.launch import WIDEST_PANEL
-from gpuprox._compiler.graph import Program, X, Y, node
-from gpuprox._compiler.over import Over
-from gpuprox._compiler.trace import Symbol, Symbolic
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.reductions import Matrix, Nearest, PairCounter, Paired, Pairs, TopK, Within
+from gpuprox._inputs.limits import Share
+from gpuprox._pairwise.bounds import EuclideanBound
+from gpuprox._pairwise.quantizer import Frame, QuantizedQueries, quantize
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
-_NARROWEST = 12  # narrower rows are measured as quickly as they are screened
-_FEWEST_QUERIES = 48  # that pay for making the copy
+_MIN_QUERIES = 48  # that pay for making the copy of y
+_MIN_KEPT_NUMBERS = 2**22  # in y, for which a kept copy pays even for one query
+_MIN_Y_ROWS = 4096
 _FEW_QUERIES = 16  # for which a round costs more to start than it saves
-_SEEN_PER_NEIGHBOUR = 200  # rows measured exactly, for each neighbour, before the bounds are tight enough to screen
-_LARGEST_SHARE = 1 / 24  # of the pairs, beyond which measuring survivors costs more than measuring all
-_BYTES_PER_SURVIVOR = 128
-_SLACK = 1e-4  # for the rounding of sums, and of the exact distances themselves
+_EXACT_ROWS_PER_NEIGHBOUR = 200  # measured before the bounds are tight enough to screen
+_MAX_SURVIVING_SHARE = 1 / 24  # of the pairs, beyond which measuring the survivors costs more than measuring all
+_SAMPLED_QUERIES, _SAMPLED_ROWS = 48, 512  # to estimate that share
+_BYTES_PER_SURVIVOR = 64
+_BYTES_BESIDE_A_COPY = 48  # a row's statistics and index
 
 
-def is_faster() -> bool:
-    """It is right on any processor, but gains only where one instruction multiplies and adds bytes."""
-    return target.host().multiplies_bytes
-
-
-def suits(job: Job, k: int) -> bool:
-    if job.screen is None or job.batch or not is_faster():
+def is_quicker(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> bool:
+    n, m, width = job.x.count, job.y.count, job.x.width
+    if width not in backend.tuning.screened_widths or m < max(_MIN_Y_ROWS, 8 * _EXACT_ROWS_PER_NEIGHBOUR * k):
         return False
-    (n, width), m = job.x.values.shape, job.y.count
-    if not _NARROWEST <= width <= WIDEST_PANEL or m < max(4096, 8 * _SEEN_PER_NEIGHBOUR * k):
-        return False
-    return n >= _FEWEST_QUERIES or (n > 0 and job.screen.cache is not None and m * width >= 2**22)
+    return n >= _MIN_QUERIES or (n > 0 and bound.search_index is not None and m * width >= _MIN_KEPT_NUMBERS)
 
 
-@cache
-def _quantizer(real: str, for_y: bool) -> Program:
-    """A row's bytes, and as notes their scale, squared norm and distance from the row. For x, also their sum."""
-    xp, (zoom, margin) = Symbolic(real), (Symbol(node("scalar", value=k)) for k in range(2))
-    over, row = Over(xp, None), (Symbol(X) - Symbol(node("column", value=0))) * zoom
-    top = xp.maximum(over.max(abs(row)), 1e-15)
-    scale, whole = top * (1 / 127), xp.round(row * (127 / top))
-    norm = scale**2 * over.sum(whole**2)
-    error = xp.sqrt(over.sum((row - scale * whole) ** 2)) * (1 + _SLACK) + 2e-6 * xp.sqrt(norm) + 1e-15
-    stored = xp.where(whole < 0, whole + 128, whole - 128) if for_y else whole  # whole + 128, as an unsigned byte
-    usable, norm = norm < 1e30, norm * (1 - margin) - (error**2 if for_y else 0)
-    # A row with NaN, or too far out to square, is given a norm that always survives.
-    notes = [xp.where(usable, value, other) for value, other in ((scale, 0), (norm, -math.inf), (error, 0))]
-    outputs = xp.where(abs(whole) <= 127, stored, 0), *notes, *([] if for_y else [xp.where(usable, over.sum(whole), 0)])
-    return Program(tuple(output.node for output in outputs), real, real)
-
-
-@cache
-def _pruner() -> Program:
-    """‖x̂ − ŷ‖² − (reach + ‖y − ŷ‖)², less the part that depends on x alone, in three instructions."""
-    (x_scale, _, reach, offset), (y_scale, y_norm, error) = (
-        [node(f"{side}_note", value=k) for k in range(count)] for side, count in (("x", 4), ("y", 3))
-    )
-    dot = node("multiply_add", x_scale, node("byte_dot", X, Y), offset)
-    return Program(
-        (node("multiply_add", y_scale, dot, node("multiply_add", reach, error, y_norm)),), "float32", "int32"
-    )
+def _where(pairs: Pairs, mask: np.ndarray) -> Pairs:
+    return Pairs(*(array[mask] for array in pairs))
 
 
 class Screening:
-    def __init__(self, engine: Any, job: Job, skip: int | None) -> None:
-        assert job.screen
-        self.engine, self.job, self.skip, self.screen = engine, job, skip, job.screen
-        self.quiet = job._replace(limits=job.limits.quiet)
-        self.cache = {} if job.screen.cache is None else job.screen.cache
-        if "frame" not in self.cache:
-            sample = job.y.values[:: max(1, job.y.count // 256)]
-            with np.errstate(all="ignore"):
-                centre = np.nan_to_num(np.nan_to_num(sample, posinf=0, neginf=0).mean(axis=0, keepdims=True))
-                spread = float(np.median(np.nan_to_num(np.abs(sample - centre).max(axis=1))))
-            self.cache["frame"] = centre, 1 / spread if 1e-35 < spread < 1e35 else 1.0
-        self.centre, self.zoom = self.cache["frame"]
-        self.x = self._coarse(job.x, None, False)
-        self.x.notes[:, 0] *= -2
-        self.x.notes[:, 3] *= -128 * self.x.notes[:, 0]
-        self.norms, self.errors = self.x.notes[:, 1:3].T.astype(float)
+    """Owns the copies of x for one search. Those of y are kept in the bound's index, if it has one."""
 
-    def _coarse(self, rows: Rows, index: Array | None, for_y: bool) -> Rows:
-        width, program = rows.values.shape[1], _quantizer(self.job.program.real, for_y)
-        into = np.empty((rows.count if index is None else len(index), -(-width // 4) * 4), np.int8)
-        into[:, width:] = 0
-        margin = _SLACK / 4 + 1e-6 * math.sqrt(width)  # the integer product is rounded before its offset is taken away
-        job = Job(program, rows, rows, self.centre, (self.zoom, margin), self.quiet.limits)
-        return Rows(into.view(np.int32), self.engine.rows(job, index, into).notes.astype(np.float32, copy=False))
+    def __init__(self, backend: Backend, job: Job, bound: EuclideanBound) -> None:
+        self.backend = backend
+        self.job = job
+        self.bound = bound
+        self.limits = job.limits.unreported
+        self.is_kept = bound.search_index is not None
+        self.index = {} if bound.search_index is None else bound.search_index
+        if "frame" not in self.index:
+            self.index["frame"] = Frame.of(job.y.values)
+        self.x = QuantizedQueries(backend, self.index["frame"], job.x, self.limits)
 
-    def _slabs(self, first: int, step: int) -> Iterator[tuple[Array, Rows]]:
-        """The rows `first::step` of y and their copies, within `memory`."""
-        y, kept = self.job.y, self.screen.cache is not None
-        size = math.inf if kept else self.job.limits.memory / 4 / (y.values.shape[1] + 48)
-        for start, stop in spans(len(range(first, y.count, step)), min(size, y.count)):
-            if (slab := self.cache.get(key := f"{first}::{step}")) is None:
-                index = first + step * np.arange(start, stop)
-                slab = index, self._coarse(y, index, True)
-                self.cache.update({key: slab} if kept else {})
-            yield slab
+    def _y_copies(self, first: int, step: int) -> Iterator[tuple[Array, Rows]]:
+        """The indices and the copies of the rows `first::step` of y: all at once if they are kept, else in blocks."""
+        y = self.job.y
+        block_rows = math.inf if self.is_kept else self.limits.bytes_for(Share.INDEX) / (y.width + _BYTES_BESIDE_A_COPY)
+        for start, stop in blocks_of(len(range(first, y.count, step)), block_rows):
+            copies = self.index.get((first, step))
+            if copies is None:
+                y_index = first + step * np.arange(start, stop)
+                copies = y_index, quantize(self.backend, self.x.frame, y, y_index, True, self.limits)
+            if self.is_kept:
+                self.index[first, step] = copies
+            yield copies
 
-    def _survivors(self, index: Array, coarse: Rows, bounds: Array) -> Found | None:
-        """The exact values of all pairs that may be within the bounds, or None if they are too many."""
-        n, limits = self.x.count, self.quiet.limits
+    def _too_many_would_survive(self, excess: Job, bounds: np.ndarray) -> bool:
+        step = -(-excess.x.count // _SAMPLED_QUERIES)
+        queries = Rows(*(np.ascontiguousarray(array[::step]) for array in excess.x))
+        sample = self.backend.run(excess._replace(x=queries, y=excess.y.block(0, _SAMPLED_ROWS)), Matrix())
+        return (sample <= bounds[::step, None]).mean() > _MAX_SURVIVING_SHARE
+
+    def _survivors(self, y_index: Array, y_copies: Rows, max_distances: Array) -> Pairs | None:
+        """The exact values of all pairs that may be within these distances, or None if they are too many."""
+        job, pair_count = self.job, self.job.x.count * y_copies.count
         with np.errstate(all="ignore"):
-            wanted = np.minimum(bounds, self.screen.reach, dtype=float).clip(0) * (1 + _SLACK) + 1e-36
-            reach = (self.screen.to_euclidean(wanted) * self.zoom + self.errors) * (1 + _SLACK)
-            self.x.notes[:, 2] = np.where(reach < 1e15, -2 * reach, 0)
-            most_excess = np.where(reach < 1e15, reach**2 - self.norms, np.inf).astype(np.float32)
-        job = Job(_pruner(), self.x, coarse, limits=limits)
-        if n > _FEW_QUERIES:
-            step = -(-n // 48)
-            some = Rows(*(np.ascontiguousarray(part[::step]) for part in self.x))
-            sample = self.engine.matrix(job._replace(x=some, y=coarse(0, 512)))
-            if (sample <= most_excess[::step, None]).mean() > _LARGEST_SHARE:
-                return None
-        most = min(2 * _LARGEST_SHARE * n * coarse.count, limits.memory / _BYTES_PER_SURVIVOR)
+            excess, bounds = self.x.excess_job(y_copies, self.bound.reach(max_distances), self.limits)
+        if job.x.count > _FEW_QUERIES and self._too_many_would_survive(excess, bounds):
+            return None
+        limit = min(2 * _MAX_SURVIVING_SHARE * pair_count, self.limits.bytes_for(Share.SCRATCH) / _BYTES_PER_SURVIVOR)
         try:
-            rows, columns, _ = self.engine.listed_within(job, most_excess, None, Tally(most))
+            i, places, _ = self.backend.run(excess, Within(bounds, PairCounter(limit)))
         except MemoryError:
             return None
-        columns = index[columns]
-        if self.skip is not None:
-            rows, columns = (part[columns != rows + self.skip] for part in (rows, columns))
-        if self.job.limits.advance:
-            self.job.limits.advance(n * coarse.count)
-        return Found(rows, columns, self.engine.pairs(self.quiet, rows, columns))
+        j = y_index[places]
+        if job.diagonal is not None:
+            is_other_row = j != i + job.diagonal
+            i, j = i[is_other_row], j[is_other_row]
+        job.limits.report(pair_count)
+        return Pairs(i, j, self.backend.run(job._replace(x_index=i, y_index=j, limits=self.limits), Paired()))
 
-    def nearest(self, heaps: Heaps, k: int) -> None:
+    def _scan(self, y_index: Array, best: TopK) -> None:
+        self.backend.run(self.job._replace(y_index=y_index), Nearest(best))
+
+    def nearest(self, best: TopK) -> None:
         """Each round takes the rows halfway between those seen, so the bounds tighten whatever the order of y."""
         m = self.job.y.count
-        step = 2 ** int(math.log2(m / (_SEEN_PER_NEIGHBOUR * k)))
-        self.engine.offer(self.job, heaps, k, self.skip, np.arange(0, m, step))
-        if self.x.count <= _FEW_QUERIES and self.screen.cache is not None:
-            found = self._survivors(*next(self._slabs(0, 1)), heaps.distances[::k])
-            if found is not None:
-                heaps.add(Found(*(part[found.columns % step != 0] for part in found)))
+        step = 2 ** int(math.log2(m / (_EXACT_ROWS_PER_NEIGHBOUR * best.k)))
+        self._scan(np.arange(0, m, step), best)
+        if self.job.x.count <= _FEW_QUERIES and self.is_kept:
+            survivors = self._survivors(*next(self._y_copies(0, 1)), best.bounds())
+            if survivors is not None:
+                best.add(_where(survivors, survivors.j % step != 0))
                 return
         while step > 1:
-            for index, coarse in self._slabs(step // 2, step):
-                found = self._survivors(index, coarse, heaps.distances[::k])
-                self.engine.offer(self.job, heaps, k, self.skip, index) if found is None else heaps.add(found)
+            for y_index, y_copies in self._y_copies(step // 2, step):
+                survivors = self._survivors(y_index, y_copies, best.bounds())
+                if survivors is None:
+                    self._scan(y_index, best)
+                else:
+                    best.add(survivors)
             step //= 2
 
-    def within(self, bounds: Array, tally: Tally) -> Found:
-        parts = []
-        for index, coarse in self._slabs(0, 1):
-            found = self._survivors(index, coarse, bounds)
-            if found is None:
-                parts.append(self.engine.listed_within(self.job, bounds, self.skip, tally, index))
+    def within(self, reduction: Within) -> Pairs:
+        found = []
+        for y_index, y_copies in self._y_copies(0, 1):
+            survivors = self._survivors(y_index, y_copies, reduction.bounds)
+            if survivors is None:
+                found.append(self.backend.run(self.job._replace(y_index=y_index), reduction))
             else:
-                parts.append(Found(*(part[found.values <= bounds[found.rows]] for part in found)))
-                tally.add(len(parts[-1].rows))
-        return Found(*map(np.concatenate, zip(*parts)))
+                found.append(_where(survivors, survivors.values <= reduction.bounds[survivors.i]))
+                reduction.counter.add(len(found[-1].i))
+        return Pairs(*map(np.concatenate, zip(*found)))

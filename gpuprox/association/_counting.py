@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._backends.base import Job, Rows, spans
-from gpuprox._compiler import loops
-from gpuprox._compiler.graph import Program, X, Y, node
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.graph import X, Y, node
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.reductions import Matrix
 from gpuprox._compiler.trace import Symbol, Symbolic
+from gpuprox._messages import columns_where
 from gpuprox._numerics import bits
 from gpuprox._numerics.binning import bin_numbers, frequency_cuts
-from gpuprox._numerics.blocks import mapped
+from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.ranks import Sorted, run_bounds, run_starts
-from gpuprox._numerics.whitening import columns_where
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, dtype_name
+from gpuprox.association import _counting_loops as loops
 from gpuprox.association._variables import Columns, Setting
 
 _MOST_PACKED_CELLS = 600  # of a joint table, beyond which counting points is quicker than counting bits
@@ -46,10 +50,10 @@ def fixed_point_table(n: int) -> tuple[np.ndarray, float]:
     return np.rint(x_log_x(np, np.arange(n + 1.0)) / unit).astype(np.int64), unit
 
 
-def dense_codes(engine: Any, rows: Array) -> Array:
-    xp = engine.xp
+def dense_codes(backend: Backend, rows: Array) -> Array:
+    xp = backend.xp
     starts = xp.astype(run_starts(xp, xp.sort(rows, axis=-1, stable=False)), xp.int32)
-    return engine.unsorted(
+    return backend.unsort(
         xp.cumulative_sum(starts, axis=-1, dtype=xp.int32) - 1, xp.argsort(rows, axis=-1, stable=False)
     )
 
@@ -63,51 +67,58 @@ def _codes_by_table(xp: Namespace, low: int, high: int, rows: Array) -> Array:
 
 
 def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
-    xp, engine, values = setting.xp, setting.engine, columns.values
-    floats, limits = "float" in dtype_name(values), setting.limits.quiet
+    xp, backend, values = setting.xp, setting.backend, columns.values
+    floats, limits = "float" in dtype_name(values), setting.limits.unreported
     missing: Array = xp.isnan(values) if floats else None
     if bins is not None and not (columns.categorical and all(columns.categorical)):
         values = values if (origin := distant_origin(xp, values)) is None else difference(xp, values, origin)
-        cuts = mapped(engine, lambda rows: frequency_cuts(engine, rows, bins), engine.transposed(values), limits)
-        binned = mapped(engine, lambda rows: bin_numbers(engine, rows, cuts), values, limits)
+        cuts = map_rows(backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits)
+        binned = map_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
         if columns.categorical and any(columns.categorical):
             binned = xp.where(
-                xp.asarray(columns.categorical, device=engine.device), values, xp.astype(binned, values.dtype)
+                xp.asarray(columns.categorical, device=backend.device), values, xp.astype(binned, values.dtype)
             )
         values = binned
     elif (
-        floats and engine.eager and bool(xp.any(fractional := xp.any((values != xp.round(values)) & ~missing, axis=0)))
+        floats
+        and backend.can_read_values
+        and bool(xp.any(fractional := xp.any((values != xp.round(values)) & ~missing, axis=0)))
     ):
         named = columns_where(xp, fractional, columns.names)
         raise ValueError(
             f"{columns.argument} has fractional values in {named}, which are not labels: give bins, such as bins=10"
         )
-    elif floats and not engine.eager:
+    elif floats and not backend.can_read_values:
         missing = values != xp.round(values)
-    gaps = floats and (not engine.eager or bool(xp.any(missing)))
+    gaps = floats and (not backend.can_read_values or bool(xp.any(missing)))
     if gaps:
         values = xp.where(missing, xp.zeros_like(values[:1, :]), values)
-    low, high = (xp.min(values), xp.max(values)) if engine.eager and values.shape[1] else (0, math.inf)
+    low, high = (xp.min(values), xp.max(values)) if backend.can_read_values and values.shape[1] else (0, math.inf)
     if 0 <= float(high) - float(low) < _SMALL_RANGE and abs(float(low)) < 2**52:
-        codes = mapped(engine, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
-        codes, levels = engine.transposed(codes), int(float(high) - float(low)) + 1
+        codes = map_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
+        codes, levels = backend.transposed(codes), int(float(high) - float(low)) + 1
     else:
-        rank = partial(dense_codes, engine)
-        if engine.fused and not floats and float(high) - float(low) < values.shape[0] and abs(float(low)) < 2**52:
+        rank = partial(dense_codes, backend)
+        if (
+            backend.run_loop is not None
+            and not floats
+            and float(high) - float(low) < values.shape[0]
+            and abs(float(low)) < 2**52
+        ):
             rank = partial(_codes_by_table, xp, int(low), int(high))
-        codes = mapped(engine, rank, engine.transposed(values), limits)
-        levels = int(xp.max(codes)) + 1 if engine.eager and values.shape[1] else values.shape[0]
+        codes = map_rows(backend, rank, backend.transposed(values), limits)
+        levels = int(xp.max(codes)) + 1 if backend.can_read_values and values.shape[1] else values.shape[0]
     return Codes(xp.where(missing.mT, -xp.ones_like(codes[:, :1]), codes) if gaps else codes, levels)
 
 
 def joint_sums(setting: Setting, x: Codes, y: Codes) -> Array:
     """Σ c·log c over the joint counts of each pair, on the rows that both have."""
-    engine, pairs = setting.engine, x.values.shape[0] * y.values.shape[0]
-    if engine.fused and x.levels * y.levels <= _MOST_PACKED_CELLS and pairs:
+    backend, pairs = setting.backend, x.values.shape[0] * y.values.shape[0]
+    if backend.run_loop is not None and x.levels * y.levels <= _MOST_PACKED_CELLS and pairs:
         return _by_popcount(setting, x, y)
-    if engine.fused and pairs < _FEWEST_COUNTED_PAIRS and x.levels * y.levels <= 4 * x.values.shape[1]:
+    if backend.run_loop is not None and pairs < _FEWEST_COUNTED_PAIRS and x.levels * y.levels <= 4 * x.values.shape[1]:
         return _by_histogram(setting, x, y)
-    if engine.fused and engine.on_host and pairs >= _FEWEST_COUNTED_PAIRS:
+    if pairs >= backend.tuning.min_counted_pairs:
         return _by_counting(setting, x, y)
     return _by_sorting(setting, x, y)
 
@@ -131,21 +142,22 @@ def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
 
 def _by_sorting(setting: Setting, x: Codes, y: Codes, of_count: Any = None) -> Array:
     """Sum over the points a function of their cell's count: by default its logarithm."""
-    xp, engine, (p, n), q = setting.xp, setting.engine, x.values.shape, y.values.shape[0]
+    xp, backend, (p, n), q = setting.xp, setting.backend, x.values.shape, y.values.shape[0]
 
     def sums(start: int, stop: int) -> Array:
-        pairs = engine.arange(start, stop)
-        a, b = (xp.astype(xp.take(c.values, k, axis=0), engine.index) for c, k in ((x, pairs // q), (y, pairs % q)))
+        pairs = backend.arange(start, stop)
+        a, b = (
+            xp.astype(xp.take(c.values, k, axis=0), backend.index_dtype) for c, k in ((x, pairs // q), (y, pairs % q))
+        )
         cells = xp.sort(xp.where((a < 0) | (b < 0), -1, a * y.levels + b), axis=-1, stable=False)
-        first, end = run_bounds(engine, run_starts(xp, cells))
-        if setting.limits.advance:
-            setting.limits.advance(stop - start)
+        first, end = run_bounds(backend, run_starts(xp, cells))
+        setting.limits.report(stop - start)
         return xp.sum(xp.where(cells < 0, 0.0, (of_count or xp.log)(xp.astype(end - first, setting.wide))), axis=-1)
 
-    if x.levels * y.levels > xp.iinfo(engine.index).max:
+    if x.levels * y.levels > xp.iinfo(backend.index_dtype).max:
         raise ValueError(f"{x.levels} by {y.levels} levels are too many for this library's integers: give bins")
-    parts = [sums(*span) for span in spans(p * q, setting.limits.memory / 128 / n)]
-    return xp.reshape(xp.concat(parts or [xp.zeros(0, dtype=setting.wide, device=engine.device)]), (p, q))
+    parts = [sums(*span) for span in blocks_of(p * q, setting.limits.memory / 128 / n)]
+    return xp.reshape(xp.concat(parts or [xp.zeros(0, dtype=setting.wide, device=backend.device)]), (p, q))
 
 
 @cache
@@ -155,19 +167,19 @@ def _common_bits_log() -> Program:
 
 def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
     """A joint count is the number of bits that the indicators of two levels share."""
-    xp, engine, limits = setting.xp, setting.engine, setting.limits.quiet
+    xp, backend, limits = setting.xp, setting.backend, setting.limits.unreported
 
     def indicators(codes: Codes) -> Array:
         """Of shape (levels, variables, words)."""
         levels = xp.arange(codes.levels, dtype=codes.values.dtype)[:, None, None]
-        return mapped(engine, lambda rows: bits.words(xp, rows == levels, None, xp.int64, 64), codes.values, limits)
+        return map_rows(backend, lambda rows: bits.packed_words(xp, rows == levels, "int64"), codes.values, limits)
 
     of_x = indicators(x)
     of_y = of_x if y is x else indicators(y)
     out = xp.empty((x.values.shape[0], y.values.shape[0]), dtype=xp.float64)
-    side = math.sqrt(min(limits.memory / 32, 2**22 if engine.on_host else math.inf) / (x.levels * y.levels))
-    for top, bottom in spans(out.shape[0], side):
-        for left, right in spans(out.shape[1], side):
+    side = math.sqrt(backend.block_bytes(limits) / 8 / (x.levels * y.levels))
+    for top, bottom in blocks_of(out.shape[0], side):
+        for left, right in blocks_of(out.shape[1], side):
             if y is x and left < top:
                 out[top:bottom, left:right] = out[left:right, top:bottom].T
                 continue
@@ -175,28 +187,29 @@ def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
                 Rows(xp.ascontiguousarray(part).reshape(-1, part.shape[-1]))
                 for part in (of_x[:, top:bottom], of_y[:, left:right])
             )
-            cells = engine.matrix(Job(_common_bits_log(), a, b, limits=limits, mirrored=y is x and top == left))
+            cells = backend.run(
+                Job(_common_bits_log(), a, b, limits=limits, is_symmetric=y is x and top == left), Matrix()
+            )
             cells = cells.reshape(x.levels, -1).sum(axis=0)
             out[top:bottom, left:right] = cells.reshape(bottom - top, y.levels, right - left).sum(axis=1)
-        if setting.limits.advance:
-            setting.limits.advance((bottom - top) * out.shape[1])
+        setting.limits.report((bottom - top) * out.shape[1])
     return out
 
 
 def _by_counting(setting: Setting, x: Codes, y: Codes) -> Array:
-    (p, n), q, engine = x.values.shape, y.values.shape[0], setting.engine
+    (p, n), q, backend = x.values.shape, y.values.shape[0], setting.backend
     table, unit = fixed_point_table(n)
     codes, sums = np.ascontiguousarray(y.values, np.int32), np.zeros((p, q), np.int64)
-    for top, bottom in spans(p, min(setting.limits.memory / 128 / n, 2**30 / (n * q))):
-        order, _, ends = Sorted.of(engine, x(top, bottom).values)
+    for top, bottom in blocks_of(p, min(setting.limits.memory / 128 / n, 2**30 / (n * q))):
+        order, _, ends = Sorted.of(backend, x(top, bottom).values)
         present = np.count_nonzero(x(top, bottom).values >= 0, axis=1)
         jobs = [
             (i - top, max(left, i * (y is x)), right, i * q, 8 * n * max(0, right - max(left, i * (y is x))) + 1)
             for i in range(top, bottom)
-            for left, right in spans(q, 2**23 / n)
+            for left, right in blocks_of(q, 2**23 / n)
         ]
         arguments = order.astype(np.int32), ends.astype(np.int32), present, codes, np.diff(table), n, sums
-        engine.loop(loops.joint_sums, np.array(jobs), y.levels + 1, arguments, setting.limits)
-        if setting.limits.advance:
-            setting.limits.advance((bottom - top) * q)
+        assert backend.run_loop
+        backend.run_loop(loops.joint_sums, np.array(jobs), y.levels + 1, arguments, setting.limits)
+        setting.limits.report((bottom - top) * q)
     return (np.maximum(sums, sums.T) if y is x else sums) * unit

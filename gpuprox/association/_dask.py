@@ -9,13 +9,21 @@ import dask.array as da
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuprox._backends import dispatch as route
-from gpuprox._backends.base import Limits
 from gpuprox._backends.devices import on_data_device
+from gpuprox._backends.dispatch import choose_route
 from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.limits import Limits
+from gpuprox._numerics.dask import (
+    as_lazy_array,
+    as_matrix,
+    delayed_blocks,
+    delayed_sum,
+    delayed_summary,
+    limits_per_task,
+    task,
+)
 from gpuprox._numerics.moments import Moments
-from gpuprox._pairwise.dask import as_blocks, lazy, per_task, pieces, summary_of, task, total
-from gpuprox._types import Array, real_name
+from gpuprox._types import Array, result_dtype
 from gpuprox.association._linear import column_moments, from_products, standardized_product, warn_of_constants
 from gpuprox.association._variables import Columns, Statistic, Variables, computed
 
@@ -32,15 +40,15 @@ def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
     """Each task holds all the rows of some columns."""
     x, y = variables.x, variables.y
     left, right = (
-        as_blocks(c.values, c.argument, 0).rechunk({1: "auto"} if c.values.nbytes > 2**27 else {}) for c in (x, y)
+        as_matrix(c.values, c.argument, 0).rechunk({1: "auto"} if c.values.nbytes > 2**27 else {}) for c in (x, y)
     )
-    xs, ys, real = pieces(left, 1), pieces(right, 1), real_name((left, right))
-    limits = per_task(variables.limits, len(xs) * len(ys))
+    xs, ys, real = delayed_blocks(left, 1), delayed_blocks(right, 1), result_dtype((left, right))
+    limits = limits_per_task(variables.limits, len(xs) * len(ys))
 
     def block(i: tuple[int, int, Any], j: tuple[int, int, Any]) -> Any:
         own, other = (c(*span[:2])._replace(values=None, table=None) for c, span in ((x, i), (y, j)))
         work = partial(_block, statistic, own, None if y is x and i[0] == j[0] else other, variables.nan_policy, limits)
-        return lazy(task(work)(i[2], j[2]), (i[1] - i[0], j[1] - j[0]), real, left)
+        return as_lazy_array(task(work)(i[2], j[2]), (i[1] - i[0], j[1] - j[0]), real, left)
 
     return da.block([[block(i, j) for j in ys] for i in xs])
 
@@ -49,7 +57,7 @@ def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
 def _product(own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     x, y = as_array(x, "X"), as_array(y, "Y")
     with np.errstate(all="ignore"):
-        return standardized_product(route.choose({"X": x}).engine, x, x if own else y, of_x, of_y)
+        return standardized_product(choose_route({"X": x}).backend, x, x if own else y, of_x, of_y)
 
 
 @on_data_device
@@ -64,12 +72,10 @@ def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, 
 
 def by_row_blocks(variables: Variables, scaled: bool) -> Array:
     """Covariance or Pearson's correlation in two passes, with no task holding more than one block of rows."""
-    own, x = variables.y is variables.x, as_blocks(variables.x.values, "X", 1)
-    y = x if own else as_blocks(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})
-    xs, ys, real = *([block for _, _, block in pieces(array, 0)] for array in (x, y)), real_name((x, y))
-    of_x, of_y = (
-        total([task(partial(summary_of, column_moments, None))(block) for block in blocks]) for blocks in (xs, ys)
-    )
+    own, x = variables.y is variables.x, as_matrix(variables.x.values, "X", 1)
+    y = x if own else as_matrix(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})
+    xs, ys, real = *(delayed_blocks(array, 0) for array in (x, y)), result_dtype((x, y))
+    of_x, of_y = (delayed_summary(column_moments, blocks) for blocks in (xs, ys))
     moments = of_x, of_x if own else of_y
-    products = total([task(_product)(own, a, b, *moments) for a, b in zip(xs, ys)])
-    return lazy(task(_finish)(real, own, scaled, products, *moments), (x.shape[1], y.shape[1]), real, x)
+    products = delayed_sum([task(_product)(own, a.value, b.value, *moments) for a, b in zip(xs, ys)])
+    return as_lazy_array(task(_finish)(real, own, scaled, products, *moments), (x.shape[1], y.shape[1]), real, x)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprox._backends.base import spans
 from gpuprox._inputs.arrays import number_of
 from gpuprox._messages import one_of
 from gpuprox._numerics.binning import cuts_at
 from gpuprox._numerics.ranks import Sorted
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 from gpuprox.association import _partitions as partitions
 from gpuprox.association._partitions import Pass
@@ -73,8 +73,16 @@ def layout_of(parameters: Parameters, n: int) -> Layout:
 
 class Search:
     def __init__(self, setting: Setting, parameters: Parameters, n: int) -> None:
-        self.setting, self.engine, self.xp, self.n, self.parameters = setting, setting.engine, setting.xp, n, parameters
-        self.primitives = (partitions.Fused if setting.engine.fused else partitions.Portable)(setting, n)
+        self.setting, self.backend, self.xp, self.n, self.parameters = (
+            setting,
+            setting.backend,
+            setting.xp,
+            n,
+            parameters,
+        )
+        self.primitives = (partitions.Fused if setting.backend.run_loop is not None else partitions.Portable)(
+            setting, n
+        )
         cells, memory = parameters.cells(n), setting.limits.memory
         need = max(self.primitives.scratch_bytes(parameters.one_pass(n, bins)) for bins in (2, cells // 2))
         if need > memory:
@@ -85,17 +93,17 @@ class Search:
         self.layout = layout_of(parameters, n)
 
     def constant(self, values: np.ndarray) -> Array:
-        return self.xp.asarray(values.copy(), dtype=self.engine.index, device=self.engine.device)
+        return self.xp.asarray(values.copy(), dtype=self.backend.index_dtype, device=self.backend.device)
 
     def block_side(self) -> float:
         """Variables along each side of a block of pairs."""
         memory = self.setting.limits.memory
-        room = min(memory / 64, 2**19) if self.engine.on_host else memory / 128
+        room = self.backend.block_bytes(self.setting.limits) / 64
         return min((room / len(self.layout.rows)) ** 0.5, memory / 256 / self.n)
 
     def _groups(self, variables: int) -> Iterator[Sequence[Pass]]:
         passes = self.layout.passes
-        return (passes[a:b] for a, b in spans(len(passes), self.setting.limits.memory / 32 / (variables * self.n)))
+        return (passes[a:b] for a, b in blocks_of(len(passes), self.setting.limits.memory / 32 / (variables * self.n)))
 
     def _scores(self, equal: Sorted, free: Sorted) -> Array:
         """Normalised information, as (searched grids, equipartitioned variable, variable with free columns)."""
@@ -150,7 +158,7 @@ class Search:
     def one_pair(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
         """The matrix of two variables of shape (1, n), and the inner edges of its best grid on each."""
         xp, layout, values = self.xp, self.layout, (x, y)
-        ordered = [Sorted.of(self.engine, own) for own in values]
+        ordered = [Sorted.of(self.backend, own) for own in values]
         directions = self.directions(*ordered)
         matrix = self.matrices(*directions)
         # Of the grids that tie for best, the one with fewest cells.
@@ -162,9 +170,9 @@ class Search:
         labels = self.primitives.rows(ordered[equal], [one])[0][0, ...]
         counts, best = (table[0, ...] for table in self.primitives.tables(labels, ordered[1 - equal], one))
         edges = {equal: xp.cumulative_sum(counts[-1, :]), 1 - equal: self._best_edges(counts, best)}
-        n = xp.full((1, 1), self.n, dtype=self.engine.index, device=self.engine.device)
-        places = (xp.astype(edges[axis], self.engine.index)[None, :] for axis in (0, 1))
-        cuts = [cuts_at(self.engine, xp.sort(own * 1, axis=-1), at, n)[0, :] for own, at in zip(values, places)]
+        n = xp.full((1, 1), self.n, dtype=self.backend.index_dtype, device=self.backend.device)
+        places = (xp.astype(edges[axis], self.backend.index_dtype)[None, :] for axis in (0, 1))
+        cuts = [cuts_at(self.backend, xp.sort(own * 1, axis=-1), at, n)[0, :] for own, at in zip(values, places)]
         return matrix, *(xp.sort(xp.unique_values(own[own < xp.inf])) for own in cuts)
 
     def _best_edges(self, counts: Array, best: Array) -> Array:

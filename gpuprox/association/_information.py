@@ -10,9 +10,8 @@ from typing import Any, Literal, NamedTuple, Unpack
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import count_of, number_of
 from gpuprox._inputs.options import NanPolicy, Resources
-from gpuprox._messages import one_of, warn
-from gpuprox._numerics.whitening import columns_where
-from gpuprox._types import Array, Namespace, picked
+from gpuprox._messages import columns_where, one_of, warn
+from gpuprox._types import Array, Namespace, drop_axes
 from gpuprox.association._counting import Codes, encode, joint_levels, joint_sums, x_log_x
 from gpuprox.association._variables import Columns, Setting, Statistic, Variables
 
@@ -33,7 +32,7 @@ def _presence(xp: Namespace, codes: Codes) -> Codes:
 
 
 def _everywhere(setting: Setting, size: int) -> Codes:
-    return Codes(setting.xp.zeros((1, size), dtype=setting.xp.int8, device=setting.engine.device), 1)
+    return Codes(setting.xp.zeros((1, size), dtype=setting.xp.int8, device=setting.backend.device), 1)
 
 
 def _entropy(xp: Namespace, sums: Array, n: Array) -> Array:
@@ -44,11 +43,11 @@ def _entropy(xp: Namespace, sums: Array, n: Array) -> Array:
 
 
 def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> Entropies:
-    xp, quiet = setting.xp, setting._replace(limits=setting.limits.quiet)
+    xp, quiet = setting.xp, setting._replace(limits=setting.limits.unreported)
     a = encode(setting, x, bins)
     b = a if y is x else encode(setting, y, bins)
     size, gaps = a.values.shape[1], [xp.any(codes.values < 0, axis=-1) for codes in (a, b)]
-    if setting.omit and (not setting.engine.eager or any(bool(xp.any(flags)) for flags in gaps)):
+    if setting.omit and (not setting.backend.can_read_values or any(bool(xp.any(flags)) for flags in gaps)):
         has_a, has_b = _presence(xp, a), _presence(xp, b)
         n = xp.astype(has_a.values + 1, setting.wide) @ xp.astype(has_b.values + 1, setting.wide).mT
     else:
@@ -56,7 +55,7 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
         n = xp.where(
             gaps[0][:, None] | gaps[1],
             math.nan,
-            xp.full((1, 1), size, dtype=setting.wide, device=setting.engine.device),
+            xp.full((1, 1), size, dtype=setting.wide, device=setting.backend.device),
         )
     own_a = joint_sums(quiet, a, has_b)
     own_b = own_a.mT if b is a else joint_sums(quiet, has_a, b)
@@ -75,7 +74,7 @@ def _shares(setting: Setting, counts: Array, axis: Any) -> Array:
     xp, counts = setting.xp, setting.xp.astype(counts, setting.wide)
     counts = xp.where(xp.isnan(counts), 0.0, counts) if setting.omit else counts
     total = xp.sum(counts, axis=axis, keepdims=True)
-    if setting.engine.eager and (bool(xp.any((counts < 0) | xp.isinf(counts))) or bool(xp.any(total == 0))):
+    if setting.backend.can_read_values and (bool(xp.any((counts < 0) | xp.isinf(counts))) or bool(xp.any(total == 0))):
         raise ValueError("counts must be finite, not negative and not all zero")
     return xp.where(counts < 0, math.nan, counts / total)
 
@@ -121,7 +120,7 @@ def _between(finish: Any, X: Any, Y: Any, counts: Any, bins: int | None, nan_pol
         raise ValueError(
             "counts must be a contingency table in memory, with a row for each value of X and a column for each of Y"
         )
-    return picked(variables.compute(partial(_finished, _of_table, finish)), True, True)
+    return drop_axes(variables.compute(partial(_finished, _of_table, finish)), True, True)
 
 
 @on_data_device
@@ -210,7 +209,7 @@ def _information(normalize: str | None, unit: float, setting: Setting, h: Entrop
     most = (
         xp.log(h.levels()) if normalize == "levels" else xp.minimum(h.x, h.y) if normalize == "min" else (h.x + h.y) / 2
     )
-    if setting.engine.eager and bool(xp.any(most == 0)):
+    if setting.backend.can_read_values and bool(xp.any(most == 0)):
         flat = [(xp.any((own == 0) & (most == 0), axis=axis), c) for own, axis, c in ((h.x, 1, x), (h.y, 0, y))]
         places = [f"{columns_where(xp, flags, c.names)} of {c.argument}" for flags, c in flat if bool(xp.any(flags))]
         warn(f"normalized information is NaN for columns that are constant: {'; '.join(dict.fromkeys(places))}")

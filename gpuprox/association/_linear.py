@@ -11,25 +11,28 @@ from typing import Any, Literal, Unpack
 
 from array_api_compat import device
 
-from gpuprox._backends.base import spans
+from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import on_data_device
-from gpuprox._backends.dispatch import Route
-from gpuprox._inputs.arrays import Source, library
+from gpuprox._backends.routes import Route
+from gpuprox._compiler.compose import Dtypes
+from gpuprox._compiler.reductions import Paired
+from gpuprox._inputs.arrays import library
+from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import NanPolicy, Resources, read_request
 from gpuprox._measures import inner
-from gpuprox._messages import one_of, warn
-from gpuprox._numerics import whitening
-from gpuprox._numerics.blocks import mapped, row_spans, summarized
+from gpuprox._messages import columns_where, one_of, warn
+from gpuprox._numerics.blocks import map_rows, row_blocks, summarize_rows
 from gpuprox._numerics.moments import Moments
 from gpuprox._numerics.ranks import Sorted, average_ranks
-from gpuprox._pairwise.comparison import Query
-from gpuprox._pairwise.context import Context
-from gpuprox._pairwise.fitting import Plan, Types
+from gpuprox._numerics.whitening import Whitener
+from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.comparison import Comparison
+from gpuprox._pairwise.matrices import MatrixCollector
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, dtype_name
 from gpuprox.association._variables import Columns, Setting, Variables
 from gpuprox.measure import Measure
 
-_MOST_FUSED_ROWS = 4096  # for more, BLAS makes better use of the cache
 _PRODUCT_ROWS = 4096  # at a time, to pay for adding up the products
 
 
@@ -49,16 +52,21 @@ _PAIRWISE_COVARIANCE = Measure(
 _PEARSON = replace(inner.correlation, undefined="")
 
 
-def _query(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Query:
-    """For the kernels, with variables as rows."""
+def _similarities(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Array:
+    """By the kernels, with variables as rows."""
+    return _comparison(setting, measure, x, y, omit).run(MatrixCollector(is_similarity=True))
+
+
+def _comparison(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Comparison:
     request = read_request(measure, {"nan_policy": "omit"} if omit else {})
-    plan = Plan.of(request, Route(setting.engine), Types(setting.real, setting.real), Source(y))
-    return Query(plan, None if x is y else x, setting.limits._replace(progress=False))
+    route = Route(setting.backend, setting.route.library)
+    reference = FittedReference(request, route, Dtypes(setting.real, setting.real), Data(y, "Y"))
+    return Comparison(reference, x, setting.limits._replace(progress=False))
 
 
 def _rows(setting: Setting, x: Columns, y: Columns, change: Any = lambda rows: rows) -> tuple[Array, Array]:
-    rows = change(setting.engine.transposed(x.values))
-    return rows, rows if y is x else change(setting.engine.transposed(y.values))
+    rows = change(setting.backend.transposed(x.values))
+    return rows, rows if y is x else change(setting.backend.transposed(y.values))
 
 
 def column_moments(xp: Namespace, rows: Array) -> Moments:
@@ -70,12 +78,12 @@ def _sizes(xp: Namespace, moments: Moments) -> Array:
     return xp.where(deviation == 0, 1.0, deviation)
 
 
-def standardized_product(engine: Any, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
+def standardized_product(backend: Backend, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
     """What some rows add to the correlations of the whole. A constant column gives 0."""
 
     def scores(rows: Array, moments: Moments) -> Array:
-        factor = 1 / _sizes(engine.xp, moments) / engine.xp.sqrt(moments.count - 1)
-        return mapped(engine, lambda part: moments.centred(part) * factor, rows)
+        factor = 1 / _sizes(backend.xp, moments) / backend.xp.sqrt(moments.count - 1)
+        return map_rows(backend, lambda part: moments.centred(part) * factor, rows)
 
     left = scores(x, of_x)
     return left.mT @ (left if y is x else scores(y, of_y))
@@ -99,33 +107,35 @@ def _numbers_in_a_row(x: Array, y: Array) -> int:
 
 
 def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
-    xp, of_x = setting.xp, summarized(setting.route, column_moments, x)
-    of_y = of_x if y is x else summarized(setting.route, column_moments, y)
+    xp, of_x = setting.xp, summarize_rows(setting.route, column_moments, x)
+    of_y = of_x if y is x else summarize_rows(setting.route, column_moments, y)
 
     def product(start: int, stop: int) -> Array:
         left = x[..., start:stop, :]
-        return standardized_product(setting.engine, left, left if y is x else y[..., start:stop, :], of_x, of_y)
+        return standardized_product(setting.backend, left, left if y is x else y[..., start:stop, :], of_x, of_y)
 
-    ranges = spans(x.shape[-2], max(_PRODUCT_ROWS, setting.limits.memory / 12 / _numbers_in_a_row(x, y)))
+    ranges = blocks_of(x.shape[-2], max(_PRODUCT_ROWS, setting.limits.memory / 12 / _numbers_in_a_row(x, y)))
     return from_products(xp, reduce(operator.add, (product(*span) for span in ranges)), of_x, of_y, scaled)
 
 
 def _omits(setting: Setting, x: Columns, y: Columns) -> bool:
     xp, floats = setting.xp, [c.values for c in (x, y) if "float" in dtype_name(c.values)]
-    return setting.omit and (not setting.engine.eager or any(bool(xp.any(xp.isnan(values))) for values in floats))
+    return setting.omit and (
+        not setting.backend.can_read_values or any(bool(xp.any(xp.isnan(values))) for values in floats)
+    )
 
 
 def _suits_kernel(setting: Setting, x: Columns) -> bool:
-    return setting.engine.fused and setting.engine.on_host and x.values.shape[-2] <= _MOST_FUSED_ROWS
+    return x.values.shape[-2] <= setting.backend.tuning.max_kernel_product_width
 
 
 def _with_gaps(setting: Setting, measure: Measure, x: Columns, y: Columns) -> Array:
     """Sums over each pair's shared rows are matrix products. Pairs whose sums cancel are measured again exactly."""
-    xp, engine, own = setting.xp, setting.engine, y is x
-    if not engine.fused or max(x.values.ndim, y.values.ndim) > 2:
-        return _query(setting, measure, *_rows(setting, x, y), True).matrix(similarity=True)
-    of_x = summarized(setting.route, column_moments, x.values)
-    of_y = of_x if own else summarized(setting.route, column_moments, y.values)
+    xp, backend, own = setting.xp, setting.backend, y is x
+    if backend.run_loop is None or max(x.values.ndim, y.values.ndim) > 2:
+        return _similarities(setting, measure, *_rows(setting, x, y), True)
+    of_x = summarize_rows(setting.route, column_moments, x.values)
+    of_y = of_x if own else summarize_rows(setting.route, column_moments, y.values)
 
     def sums(start: int, stop: int) -> Array:
         def parts(columns: Columns, moments: Moments) -> tuple[Array, Array]:
@@ -139,22 +149,21 @@ def _with_gaps(setting: Setting, measure: Measure, x: Columns, y: Columns) -> Ar
         right = [part.T for part in left] if own else [has_a.T @ b, has_a.T @ (b * b)]
         return xp.stack([has_a.T @ has_b, a.T @ b, *left, *right])
 
-    ranges = row_spans(engine, x.values if x.count > y.count else y.values, _PRODUCT_ROWS)
+    ranges = row_blocks(backend, x.values if x.count > y.count else y.values, _PRODUCT_ROWS)
     n, products, sum_a, squares_a, sum_b, squares_b = reduce(operator.add, (sums(*span) for span in ranges))
     scatter, scatter_a, scatter_b = products - sum_a * sum_b / n, squares_a - sum_a**2 / n, squares_b - sum_b**2 / n
     if measure.name == "correlation":
         result = xp.clip(scatter / xp.sqrt(scatter_a * scatter_b), min=-1, max=1)
-        result = engine.with_diagonal(result, 0, 1.0) if own else result
+        result = backend.fill_diagonal(result, 0, 1.0) if own else result
     else:
         result = scatter / (n - 1) * (_sizes(xp, of_x).T * _sizes(xp, of_y))
     sound = (scatter_a > squares_a / 16) & (scatter_b > squares_b / 16) & (xp.minimum(scatter_a, scatter_b) > 1e-100)
-    i, j = (engine.dense(index, "int64") for index in xp.nonzero(~sound))
+    i, j = (backend.contiguous(index, "int64") for index in xp.nonzero(~sound))
     if i.size:
-        query = _query(setting, measure, *_rows(setting, x, y), True)
-        job = query.plan.job(
-            query.plan.formula.similarity, query.prepared(query.x, "X"), query.held(), setting.limits.quiet
-        )
-        result[i, j] = engine.pairs(job, i, j)
+        comparison = _comparison(setting, measure, *_rows(setting, x, y), True)
+        fit, x_rows = comparison.fit, comparison.prepare(comparison.x, "X", 0)
+        job = fit.job(fit.programs.similarity, x_rows, comparison.reference_rows(), setting.limits.unreported)
+        result[i, j] = backend.run(job._replace(x_index=i, y_index=j), Paired())
     return result
 
 
@@ -162,7 +171,7 @@ def _products(measure: Measure, setting: Setting, x: Columns, y: Columns) -> Arr
     if _omits(setting, x, y):
         return _with_gaps(setting, measure, x, y)
     if _suits_kernel(setting, x):
-        return _query(setting, measure, *_rows(setting, x, y), False).matrix(similarity=True)
+        return _similarities(setting, measure, *_rows(setting, x, y), False)
     return _by_products(setting, x.values, y.values, scaled=measure.name == "correlation")
 
 
@@ -173,10 +182,10 @@ def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
     if _omits(setting, x, y):
         return _spearman_with_gaps(setting, x, y)
     rank = partial(
-        mapped,
-        setting.engine,
-        partial(average_ranks, setting.xp, engine=setting.engine),
-        limits=setting.limits.quiet,
+        map_rows,
+        setting.backend,
+        partial(average_ranks, setting.backend),
+        limits=setting.limits.unreported,
     )
     ranks = _rows(setting, x, y, rank)
     left = x._replace(values=ranks[0].mT)
@@ -185,13 +194,13 @@ def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
 
 def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
     """Each pair is ranked anew on the rows that both have, by counting those rows along each column's order."""
-    xp, engine = setting.xp, setting.engine
+    xp, backend = setting.xp, setting.backend
     if max(x.values.ndim, y.values.ndim) > 2:
         raise ValueError("Spearman's correlation with nan_policy='omit' takes no batch axes")
 
     def described(rows: Array) -> tuple[Array, ...]:
-        order, first, end = Sorted.of(engine, rows)
-        return ~xp.isnan(rows), order, engine.unsorted(first, order), engine.unsorted(end, order)
+        order, first, end = Sorted.of(backend, rows)
+        return ~xp.isnan(rows), order, backend.unsort(first, order), backend.unsort(end, order)
 
     def centred_ranks(both: Array, count: Array, *places: Array) -> Array:
         def gather(values: Array, index: Array) -> Array:
@@ -207,25 +216,23 @@ def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
     def line(i: int) -> Array:
         parts, own = [], [part[i : i + 1, :] for part in of_x]
         skipped = i if y is x else 0
-        for start, stop in spans(y.count - skipped, 2**16 / x.values.shape[0]):
+        for start, stop in blocks_of(y.count - skipped, 2**16 / x.values.shape[0]):
             others = [part[skipped + start : skipped + stop, :] for part in of_y]
             both = xp.astype(own[0] & others[0], xp.int32)
             count = xp.sum(both, axis=1, keepdims=True, dtype=xp.int32)
             a, b = centred_ranks(both, count, *own[1:]), centred_ranks(both, count, *others[1:])
             parts.append(xp.vecdot(a, b) / xp.sqrt(xp.vecdot(a, a) * xp.vecdot(b, b)))
-        return xp.concat([xp.zeros(skipped, dtype=setting.wide, device=engine.device), *parts])
+        return xp.concat([xp.zeros(skipped, dtype=setting.wide, device=backend.device), *parts])
 
     of_x, of_y = _rows(setting, x, y, described)
-    result = xp.stack(list(engine.map(line, range(x.count), setting.limits)))
+    result = xp.stack(list(backend.map(line, range(x.count), setting.limits)))
     return result + xp.triu(result, k=1).mT if y is x else result
 
 
 def warn_of_constants(xp: Namespace, sides: Sequence[tuple[Moments, Sequence[Any], str]]) -> None:
     constant = [(moments.unit * moments.scatter == 0, names, argument) for moments, names, argument in sides]
     places = [
-        f"{whitening.columns_where(xp, flags, names)} of {argument}"
-        for flags, names, argument in constant
-        if xp.any(flags)
+        f"{columns_where(xp, flags, names)} of {argument}" for flags, names, argument in constant if xp.any(flags)
     ]
     if places:
         warn(f"correlation is NaN for columns that are constant: {'; '.join(places)}")
@@ -234,10 +241,12 @@ def warn_of_constants(xp: Namespace, sides: Sequence[tuple[Moments, Sequence[Any
 def _warning_of_constants(statistic: Any, setting: Setting, x: Columns, y: Columns) -> Array:
     result, xp = statistic(setting, x, y), setting.xp
     # A constant column is NaN against every other, so one row and one column tell whether to look.
-    if setting.engine.eager and any(bool(xp.any(xp.isnan(edge))) for edge in (result[..., :1, :], result[..., :1])):
+    if setting.backend.can_read_values and any(
+        bool(xp.any(xp.isnan(edge))) for edge in (result[..., :1, :], result[..., :1])
+    ):
         sides = [x] if y is x else [x, y]
         warn_of_constants(
-            xp, [(summarized(setting.route, column_moments, c.values), c.names, c.argument) for c in sides]
+            xp, [(summarize_rows(setting.route, column_moments, c.values), c.names, c.argument) for c in sides]
         )
     return result
 
@@ -290,12 +299,8 @@ def correlation(
 
 
 def _precisions(allow_singular: bool, setting: Setting, x: Columns, _: Columns) -> Array:
-    xp, moments = setting.xp, summarized(setting.route, partial(Moments.of, full=True), x.values)
-    context = Context(setting.route, setting.real, x.count, None, lambda: moments)
-    context.names = x.names
-    factor = whitening.from_covariance(
-        context, whitening.standardize_moments(context, moments, allow_singular), allow_singular
-    )
+    xp, moments = setting.xp, summarize_rows(setting.route, partial(Moments.of, full=True), x.values)
+    factor = Whitener(setting.backend, x.names).of_moments(moments, allow_singular)
     inverse = factor @ factor.mT
     return xp.where(setting.omit | (moments.count == x.values.shape[-2]), (inverse + inverse.mT) / 2, math.nan)
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from gpuprox._backends.base import spans
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._numerics.ranks import Sorted
+from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._grids import FEWEST_POINTS, Parameters, Search
@@ -46,11 +46,11 @@ class Mine:
 
 def _complete(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Array, y: Array) -> Array:
     """The statistics of variables as rows, as (statistic, variable of x, variable of y)."""
-    engine, search = setting.engine, Search(setting, parameters, x.shape[1])
+    backend, search = setting.backend, Search(setting, parameters, x.shape[1])
     side = search.block_side()
-    of_x = [Sorted.of(engine, x[start:stop, :]) for start, stop in spans(x.shape[0], side)]
+    of_x = [Sorted.of(backend, x[start:stop, :]) for start, stop in blocks_of(x.shape[0], side)]
     breadth = min(side * side / min(side, x.shape[0]), setting.limits.memory / 256 / x.shape[1])
-    of_y = of_x if y is x else [Sorted.of(engine, y[start:stop, :]) for start, stop in spans(y.shape[0], breadth)]
+    of_y = of_x if y is x else [Sorted.of(backend, y[start:stop, :]) for start, stop in blocks_of(y.shape[0], breadth)]
     mirrored: dict[tuple[int, int], Array] = {}
 
     def block(i: int, j: int) -> Array:
@@ -61,12 +61,11 @@ def _complete(parameters: Parameters, wanted: Sequence[str], setting: Setting, x
         if y is x and i < j:
             other = search.matrices(y_equal, x_equal) if parameters.estimator == "e" else None
             mirrored[j, i] = result.mT if other is None else search.statistics(other, wanted)
-        if setting.limits.advance:
-            setting.limits.advance(math.prod(result.shape[1:]) * (1 + (y is x and i < j)))
+        setting.limits.report(math.prod(result.shape[1:]) * (1 + (y is x and i < j)))
         return result
 
-    bands = (engine.joined((block(i, j) for j in range(len(of_y))), y.shape[0], -1) for i in range(len(of_x)))
-    return engine.joined(bands, x.shape[0], -2)
+    bands = (backend.concat_blocks((block(i, j) for j in range(len(of_y))), y.shape[0], -1) for i in range(len(of_x)))
+    return backend.concat_blocks(bands, x.shape[0], -2)
 
 
 def _by_pattern(xp: Any, rows: Array) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -77,15 +76,15 @@ def _by_pattern(xp: Any, rows: Array) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def _with_gaps(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Array, y: Array) -> Array:
     """The grids depend on the number of samples, so pairs are searched together only if they have the same gaps."""
-    xp, engine = setting.xp, setting.engine
+    xp, backend = setting.xp, setting.backend
 
     def index(places: np.ndarray) -> Array:
-        return xp.asarray(places, dtype=engine.index, device=engine.device)
+        return xp.asarray(places, dtype=backend.index_dtype, device=backend.device)
 
     def block(i: int, j: int) -> Array:
         (these, has_x), (those, has_y) = of_x[i], of_y[j]
         if len(samples := np.flatnonzero(has_x & has_y)) < FEWEST_POINTS:
-            return xp.full((len(wanted), len(these), len(those)), math.nan, dtype=setting.wide, device=engine.device)
+            return xp.full((len(wanted), len(these), len(those)), math.nan, dtype=setting.wide, device=backend.device)
         a, b = (
             xp.take(xp.take(rows, index(own), axis=0), index(samples), axis=1) for rows, own in ((x, these), (y, those))
         )
@@ -101,14 +100,14 @@ def _with_gaps(parameters: Parameters, wanted: Sequence[str], setting: Setting, 
 
 
 def _statistics(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Columns, y: Columns) -> Array:
-    xp, engine = setting.xp, setting.engine
-    a, gaps = engine.transposed(x.values), (has_nan(xp, x.values), has_nan(xp, y.values))
-    b = a if y is x else engine.transposed(y.values)
-    if engine.eager and not any(bool(xp.any(flags)) for flags in gaps):
+    xp, backend = setting.xp, setting.backend
+    a, gaps = backend.transposed(x.values), (has_nan(xp, x.values), has_nan(xp, y.values))
+    b = a if y is x else backend.transposed(y.values)
+    if backend.can_read_values and not any(bool(xp.any(flags)) for flags in gaps):
         return _complete(parameters, wanted, setting, a, b)
     if not setting.omit:
         return xp.where(gaps[0][:, None] | gaps[1], math.nan, _complete(parameters, wanted, setting, a, b))
-    if not engine.eager:
+    if not backend.can_read_values:
         raise TypeError("MIC with nan_policy='omit' cannot run under jit, since its grids depend on the gaps")
     return _with_gaps(parameters, wanted, setting, a, b)
 
@@ -174,8 +173,8 @@ def mine(
         raise TypeError("mine does not take Dask arrays: use mic, or compute them first")
     if variables.x.vector and variables.y.vector:
         setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
-        with setting.engine.scope(setting.limits.threads), np.errstate(all="ignore"):
-            if setting.engine.eager and (fields := _one_pair(parameters, setting, x.values.mT, y.values.mT)):
+        with setting.backend.scope(setting.limits.threads), np.errstate(all="ignore"):
+            if setting.backend.can_read_values and (fields := _one_pair(parameters, setting, x.values.mT, y.values.mT)):
                 return Mine(*(variables.shaped(field) for field in fields[:5]), *fields[5:])
     results = variables.compute(partial(_statistics, parameters, _ALL))
     return Mine(*(variables.shaped(results[k, ...]) for k in range(len(_ALL))))
@@ -194,4 +193,4 @@ def _one_pair(parameters: Parameters, setting: Setting, x: Array, y: Array) -> l
     padded = xp.concat([entries[:, 0, 0], xp.full_like(entries[:1, 0, 0], math.nan)])
     matrix = xp.reshape(xp.take(padded, search.constant(places.ravel())), places.shape)
     scores = [xp.astype(a, getattr(xp, setting.real)) for a in (*(statistics[k, ...] for k in range(5)), matrix)]
-    return [setting.route.leave(array) for array in (*scores, *edges)]
+    return [setting.route.from_backend(array) for array in (*scores, *edges)]

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._backends.base import spans
-from gpuprox._compiler import loops
+from gpuprox._backends.base import Backend
 from gpuprox._numerics.binning import equipartition
 from gpuprox._numerics.ranks import Sorted, run_bounds
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
+from gpuprox.association import _mic_loops as loops
 from gpuprox.association._counting import fixed_point_table, x_log_x
 from gpuprox.association._variables import Setting
-
-_JOB_WORK = 2e6
 
 
 class Pass(NamedTuple):
@@ -30,13 +29,13 @@ class Pass(NamedTuple):
         return 24 * n + self.cap**2 * (2 * self.bins + self.levels // 2) * (self.levels > 2) + 16 * self.cap * self.bins
 
 
-def _edges(engine: Any, first: Array, end: Array, bins: int) -> Array:
-    xp, n = engine.xp, first.shape[-1]
+def _edges(backend: Backend, first: Array, end: Array, bins: int) -> Array:
+    xp, n = backend.xp, first.shape[-1]
 
     def run_at(places: Array) -> tuple[Array, Array]:
         return xp.take_along_axis(first, places, axis=-1), xp.take_along_axis(end, places, axis=-1)
 
-    return equipartition(engine, run_at, xp.full_like(first[..., :1], n), bins)
+    return equipartition(backend, run_at, xp.full_like(first[..., :1], n), bins)
 
 
 def column_costs(xp: Any, before: Array, after: Array) -> Array:
@@ -47,33 +46,33 @@ def column_costs(xp: Any, before: Array, after: Array) -> Array:
 
 class Portable:
     def __init__(self, setting: Setting, n: int) -> None:
-        self.setting, self.engine, self.xp, self.n = setting, setting.engine, setting.xp, n
+        self.setting, self.backend, self.xp, self.n = setting, setting.backend, setting.xp, n
 
     def scratch_bytes(self, one: Pass) -> int:
         return 32 * ((one.cap + 1) ** 2 + self.n) * one.bins
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         """Each point's row, as (passes, variables, points), and how many rows each variable has."""
-        xp, engine, labels = self.xp, self.engine, []
+        xp, backend, labels = self.xp, self.backend, []
         for one in passes:
-            edges = _edges(engine, variables.first, variables.end, one.bins)
-            labels.append(xp.sum(xp.astype(edges[:, :, None] <= engine.arange(self.n), engine.index), axis=1))
-        return xp.stack([engine.unsorted(own, variables.order) for own in labels]), xp.stack(labels)[..., -1] + 1
+            edges = _edges(backend, variables.first, variables.end, one.bins)
+            labels.append(xp.sum(xp.astype(edges[:, :, None] <= backend.arange(self.n), backend.index_dtype), axis=1))
+        return xp.stack([backend.unsort(own, variables.order) for own in labels]), xp.stack(labels)[..., -1] + 1
 
     def _histograms(self, labels: Array, columns: Sorted, one: Pass) -> Array:
         """For a list of pairs, the points of each row before each edge between clumps."""
-        xp, engine, (order, first, end) = self.xp, self.engine, columns
-        rows, places = xp.take_along_axis(labels, order, axis=-1), engine.arange(self.n)
+        xp, backend, (order, first, end) = self.xp, self.backend, columns
+        rows, places = xp.take_along_axis(labels, order, axis=-1), backend.arange(self.n)
         changes, starts = rows != xp.roll(rows, 1, axis=-1), first == places
-        inner = xp.cumulative_sum(xp.astype(changes & ~starts, engine.index), axis=-1)
+        inner = xp.cumulative_sum(xp.astype(changes & ~starts, backend.index_dtype), axis=-1)
         mixed = xp.take_along_axis(inner, end - 1, axis=-1) > xp.take_along_axis(inner, first, axis=-1)
         starts = (starts & (changes | mixed | xp.roll(mixed, 1, axis=-1))) | (places == 0)
         edges = xp.sort(xp.where(starts, places, self.n), axis=-1)[:, 1 : one.cap]
         many = xp.count_nonzero(starts, axis=-1, keepdims=True) > one.cap
-        if one.cap < self.n and (not engine.eager or bool(xp.any(many))):
-            edges = xp.where(many, _edges(engine, *run_bounds(engine, starts), one.cap), edges)
+        if one.cap < self.n and (not backend.can_read_values or bool(xp.any(many))):
+            edges = xp.where(many, _edges(backend, *run_bounds(backend, starts), one.cap), edges)
         edges = xp.concat([first[:, :1], edges, end[:, -1:]], axis=-1)
-        points = xp.astype(rows[:, None, :] == engine.arange(one.bins)[:, None], self.setting.wide)
+        points = xp.astype(rows[:, None, :] == backend.arange(one.bins)[:, None], self.setting.wide)
         counts = xp.cumulative_sum(points, axis=-1, include_initial=True)
         return xp.take_along_axis(
             counts, xp.broadcast_to(edges[:, None, :], (*counts.shape[:2], edges.shape[-1])), axis=-1
@@ -82,7 +81,7 @@ class Portable:
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         """The histograms, and the least cost of at most 1, 2, … columns that end at each edge."""
         xp, counts = self.xp, self._histograms(labels, columns, one)
-        edges = self.engine.arange(counts.shape[1])
+        edges = self.backend.arange(counts.shape[1])
         costs = xp.where(
             edges[:, None] <= edges, column_costs(xp, counts[:, :, None, :], counts[:, None, :, :]), math.inf
         )
@@ -96,8 +95,8 @@ class Portable:
         xp, p, q, parts = self.xp, labels.shape[1], columns.order.shape[0], []
         for k, one in enumerate(passes):
             own = []
-            for span in spans(p * q, self.setting.limits.memory / 2 / self.scratch_bytes(one)):
-                pairs = self.engine.arange(*span)
+            for span in blocks_of(p * q, self.setting.limits.memory / 2 / self.scratch_bytes(one)):
+                pairs = self.backend.arange(*span)
                 chosen = Sorted(*(xp.take(part, pairs % q, axis=0) for part in columns))
                 best = self.tables(xp.take(labels[k, ...], pairs // q, axis=0), chosen, one)[1][:, :, -1]
                 own.append(best[:, :1] - best[:, 1:])
@@ -108,14 +107,16 @@ class Portable:
 class Fused(Portable):
     def __init__(self, setting: Setting, n: int) -> None:
         super().__init__(setting, n)
+        assert setting.backend.run_loop
+        self.run_loop = setting.backend.run_loop
         table, self.unit = fixed_point_table(n)
-        self.table, self.limits = self.xp.asarray(table), setting.limits.quiet
+        self.table, self.limits = self.xp.asarray(table), setting.limits.unreported
 
     def scratch_bytes(self, one: Pass) -> int:
         return 8 * loops.best_columns_room(self.n, *one)[0]
 
     def _ordering(self, variables: Sorted) -> tuple[Array, Array]:
-        return self.engine.dense(variables.order, "int32"), self.engine.dense(variables.end, "int32")
+        return self.backend.contiguous(variables.order, "int32"), self.backend.contiguous(variables.end, "int32")
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         xp, p, n = self.xp, variables.order.shape[0], self.n
@@ -123,14 +124,14 @@ class Fused(Portable):
         made = xp.empty((len(passes), p), dtype=xp.int64)
         places, bins = np.arange(made.size), np.repeat([one.bins for one in passes], p)
         jobs = np.stack([places % p, bins, places, np.full_like(places, 24 * n)], axis=1)
-        self.engine.loop(loops.label_rows, jobs, n + 2, (*self._ordering(variables), n, labels, made), self.limits)
+        self.run_loop(loops.label_rows, jobs, n + 2, (*self._ordering(variables), n, labels, made), self.limits)
         return labels, made
 
     def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         p, q, table = labels.shape[1], columns.order.shape[0], np.array(passes)
         work = np.array([one.work(self.n) for one in passes])
         firsts = np.cumsum(table[:, 2] - 1) - (table[:, 2] - 1)
-        step = int(np.clip(_JOB_WORK // work.max(), 1, q)) if self.engine.on_host else 1
+        step = int(np.clip(self.backend.tuning.loop_job_work // work.max(), 1, q))
         k, i, j = (
             axis.ravel()
             for axis in np.meshgrid(np.arange(len(passes)), np.arange(p), np.arange(0, q, step), indexing="ij")
@@ -138,9 +139,9 @@ class Fused(Portable):
         last = np.minimum(j + step, q)
         jobs = np.column_stack([k * p + i, table[k], j, last, (firsts[k] * p + i) * q, work[k] * (last - j)])
         gains = self.xp.empty((int(np.sum(table[:, 2] - 1)), p, q), dtype=self.xp.int64)
-        arguments = self.engine.dense(labels, "int32"), *self._ordering(columns), self.table, self.n, p * q, gains
+        arguments = self.backend.contiguous(labels, "int32"), *self._ordering(columns), self.table, self.n, p * q, gains
         room = max(map(self.scratch_bytes, passes)) // 8
-        return gains, self.engine.loop(loops.best_columns, jobs, room, arguments, self.limits)
+        return gains, self.run_loop(loops.best_columns, jobs, room, arguments, self.limits)
 
     def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
         return self._run(labels, columns, passes)[0] * self.unit

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._backends.base import progress_bar, spans
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import count_of
+from gpuprox._inputs.limits import progress_bar
 from gpuprox._inputs.options import NanPolicy, Resources, refuse_others
 from gpuprox._messages import one_of
+from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._information import information_statistic
 from gpuprox.association._linear import pearson, spearman
 from gpuprox.association._mic import mine_statistic
 from gpuprox.association._variables import Columns, Setting, Statistic, Variables, enter
-from gpuprox.measure import keywords
+from gpuprox.measure import keywords_of
 
 STATISTICS: dict[str, Any] = {
     "mic": partial(mine_statistic, "mic"),
@@ -49,10 +50,10 @@ class TopPairs(NamedTuple):
 
 def _scores(statistic: Statistic, setting: Setting, x: Columns, y: Columns) -> Iterator[tuple[Array, Array]]:
     """The scores of the pairs that have one, a block at a time, and their places in the flat matrix."""
-    xp, arange, side = setting.xp, setting.engine.arange, max(2, math.isqrt(setting.limits.memory // _BYTES_PER_PAIR))
-    for top, bottom in spans(x.count, side):
+    xp, arange, side = setting.xp, setting.backend.arange, max(2, math.isqrt(setting.limits.memory // _BYTES_PER_PAIR))
+    for top, bottom in blocks_of(x.count, side):
         rows = x(top, bottom)
-        for left, right in spans(y.count, side)[top // side if y is x else 0 :]:
+        for left, right in blocks_of(y.count, side)[top // side if y is x else 0 :]:
             block = statistic(setting, rows, rows if y is x and left == top else y(left, right))
             i, j = arange(top, bottom)[:, None], arange(left, right)
             tested = ~xp.isnan(block) & (i < j) if y is x else ~xp.isnan(block)
@@ -63,7 +64,7 @@ class _Strongest:
     """The best `k` by size and then by place."""
 
     def __init__(self, setting: Setting, k: int) -> None:
-        self.xp, self.k, self.places = setting.xp, k, setting.engine.arange(0)
+        self.xp, self.k, self.places = setting.xp, k, setting.backend.arange(0)
         self.scores = self.xp.astype(self.places, getattr(self.xp, setting.real))
 
     def add(self, scores: Array, places: Array) -> None:
@@ -85,7 +86,7 @@ def _reaching(xp: Any, scores: Array, thresholds: Array) -> np.ndarray:
 
 def _shuffled(setting: Setting, columns: Columns, generator: np.random.Generator) -> Columns:
     order = generator.permuted(np.broadcast_to(np.arange(columns.values.shape[0]), columns.values.shape[::-1]), axis=1)
-    order = setting.xp.asarray(order.T.copy(), dtype=setting.engine.index, device=setting.engine.device)
+    order = setting.xp.asarray(order.T.copy(), dtype=setting.backend.index_dtype, device=setting.backend.device)
     return columns._replace(values=setting.xp.take_along_axis(columns.values, order, axis=0))
 
 
@@ -117,7 +118,10 @@ def _screen(
     rates = p * tested / np.concatenate([np.arange(1, kept + 1), above_grid])
     beyond = rates[kept:][above_grid >= kept].min(initial=1)
     q = np.minimum.accumulate(rates[:kept][::-1])[::-1].clip(max=beyond)
-    return [*found, *(xp.asarray(values[:top].astype(setting.real), device=setting.engine.device) for values in (p, q))]
+    return [
+        *found,
+        *(xp.asarray(values[:top].astype(setting.real), device=setting.backend.device) for values in (p, q)),
+    ]
 
 
 @on_data_device
@@ -147,7 +151,7 @@ def top_pairs(
     (3, 7, array([ True, False]))
     """
     one_of("measure", measure, STATISTICS)
-    own = keywords(STATISTICS[measure])
+    own = keywords_of(STATISTICS[measure])
     refuse_others(options, (*own, *Resources.__annotations__), measure)
     statistic = STATISTICS[measure](**{name: options.pop(name) for name in own if name in options})
     k, permutations = count_of(k, "k"), count_of(permutations, "permutations", 0)
@@ -156,15 +160,15 @@ def top_pairs(
     if variables.is_dask:
         raise TypeError("top_pairs does not take Dask arrays: compute them first")
     setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
-    if not setting.engine.eager:
+    if not setting.backend.can_read_values:
         raise TypeError("top_pairs cannot run under jit, since the size of its result depends on the values")
     total = (1 + permutations) * x.count * y.count
     with (
-        setting.engine.scope(setting.limits.threads),
+        setting.backend.scope(setting.limits.threads),
         progress_bar(setting.limits, total) as limits,
         np.errstate(all="ignore"),
     ):
         found = _screen(statistic, setting._replace(limits=limits), x, y, k, permutations, seed)
     for side, columns in enumerate((x, y)):
         found[side] = found[side] if columns.table is None else np.fromiter(columns.names, object)[found[side]]
-    return TopPairs(*map(setting.route.leave, found))
+    return TopPairs(*map(setting.route.from_backend, found))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._backends import dispatch as route
-from gpuprox._backends.base import Limits, ensure_room, progress_bar
-from gpuprox._inputs.arrays import detached, is_array, is_dask, is_sparse, is_table, read_rows, stacked
+from gpuprox._backends.base import Backend
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._backends.routes import Route
+from gpuprox._inputs.arrays import detached, is_dask, is_sparse
+from gpuprox._inputs.door import read_data
+from gpuprox._inputs.limits import Limits, progress_bar
 from gpuprox._inputs.options import NAN_POLICIES, Resources, read_limits, refuse_others
 from gpuprox._messages import one_of
-from gpuprox._types import Array, Namespace, countable, dtype_name, picked, real_name, widest_float
+from gpuprox._types import Array, Namespace, bool_as_uint8, drop_axes, dtype_name, result_dtype, widest_float
 
 
 class Columns(NamedTuple):
@@ -40,55 +42,27 @@ class Columns(NamedTuple):
 class Setting(NamedTuple):
     """What a statistic needs besides its columns."""
 
-    route: route.Route
+    route: Route
     real: str
     omit: bool
     limits: Limits
     names: Sequence[Any] = ()  # of the columns, for messages
 
     @property
-    def engine(self) -> Any:
-        return self.route.engine
+    def backend(self) -> Backend:
+        return self.route.backend
 
     @property
     def xp(self) -> Namespace:
-        return self.route.engine.xp
+        return self.route.backend.xp
 
     @property
     def wide(self) -> Any:
-        return widest_float(self.xp, self.engine.device)
+        return widest_float(self.xp, self.backend.device)
 
 
 # Gives a matrix between the columns of x and y. They are the same object when there is no Y.
 Statistic = Callable[[Setting, Columns, Columns], Array]
-
-
-def _is_missing(item: Any) -> bool:
-    return item is None or not (isinstance(same := item == item, bool | np.bool_) and same)
-
-
-def _as_labels(value: Any, argument: str) -> tuple[np.ndarray, list[bool]] | None:
-    """Text, dates or objects in a list or NumPy array, as numbers, and which columns are now codes."""
-    if is_table(value) or hasattr(value, "to_frame"):
-        return None
-    if is_array(value := stacked(value, argument)) and not isinstance(value, np.ndarray):
-        return None
-    array = np.asarray(value)
-    if array.dtype.kind not in "OSUTMm" or array.ndim not in (1, 2):
-        return None
-    array = array if array.dtype.kind in "Mm" else np.asarray(value, object)
-    columns, flags = np.full((array.size // max(1, len(array)), len(array)), np.nan), []
-    for column, items in zip(columns, array.T.reshape(columns.shape)):
-        present = ~np.isnat(items) if items.dtype != object else ~np.fromiter(map(_is_missing, items), bool, len(items))
-        items, codes = items[present], {}  # type: ignore[var-annotated]
-        numeric = items.dtype != object or all(isinstance(item, numbers.Real) for item in items)
-        if not numeric:
-            column[present] = [codes.setdefault(item, len(codes)) for item in items]
-        else:  # the order of dates and of whole numbers is all that counts, and no float need hold them
-            exact = items.dtype != object or all(isinstance(item, numbers.Integral) for item in items)
-            column[present] = np.unique(items, return_inverse=True)[1] if exact else items
-        flags.append(not numeric)
-    return columns.T.reshape(array.shape), flags
 
 
 def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
@@ -97,17 +71,9 @@ def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
         raise TypeError(
             f"{argument} is sparse: make it dense, or measure between the rows of {argument}.T with similarity"
         )
-    codes, coded = (reads == "labels" and _as_labels(value, argument)) or (None, None)
-    series = hasattr(value, "to_frame") and not is_table(value)
-    array, single, schema = read_rows(
-        value.to_frame() if series else value if codes is None else codes, argument, reads
-    )
-    array = array.T if single and isinstance(array, np.ndarray) else array[0, :][:, None] if single else array
-    array = array if reads == "numbers" else detached(array)
-    names = schema.names if schema else range(array.shape[-1])
-    flags = [column.codes is not None for column in schema.columns] if schema else None
-    flags = coded or flags
-    return Columns(array, names, argument, single or series, value if schema and not series else None, flags)
+    data = read_data(value, argument, vector="column", reads=reads)
+    array = data.array if reads == "numbers" else detached(data.array)
+    return Columns(array, data.names, argument, data.is_vector, data.table, data.is_categorical)
 
 
 def has_nan(xp: Namespace, values: Array) -> Array:
@@ -162,23 +128,23 @@ class Variables:
     def shaped(self, result: Array) -> Array:
         """Without the axes of vectors, and with the names of tables."""
         x, y = self.x, self.y
-        result = picked(result, x.vector, y.vector)
+        result = drop_axes(result, x.vector, y.vector)
         table = x.table if x.table is not None else y.table
         if table is None or self.is_dask or max(x.values.ndim, y.values.ndim) > 2:
             return result
-        from gpuprox._inputs.labels import labelled
+        from gpuprox._inputs.result_tables import labelled
 
         return labelled(table, result, x.names, x.names if y.vector else y.names)
 
 
 def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Setting, Columns, Columns]:
-    """Move columns to the engine that suits them."""
-    way = route.choose({"X": x.values, "Y": y.values})
-    real, entered = real_name((x.values, y.values), way.widest), []
+    """Move columns to the backend that suits them."""
+    way = choose_route({"X": x.values, "Y": y.values})
+    real, entered = result_dtype((x.values, y.values), way.widest_float_name), []
     for columns in [x] if y is x else [x, y]:
-        entered.append(columns._replace(values=countable(way.engine.xp, way.enter(columns.values))))
-        if nan_policy == "raise" and way.engine.eager and "float" in dtype_name(columns.values):
-            gaps = way.engine.xp.nonzero(has_nan(way.engine.xp, entered[-1].values))[-1]
+        entered.append(columns._replace(values=bool_as_uint8(way.backend.xp, way.to_backend(columns.values))))
+        if nan_policy == "raise" and way.backend.can_read_values and "float" in dtype_name(columns.values):
+            gaps = way.backend.xp.nonzero(has_nan(way.backend.xp, entered[-1].values))[-1]
             if gaps.shape[0]:
                 name = columns.names[int(gaps[0])]
                 raise ValueError(
@@ -189,11 +155,11 @@ def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Sett
 
 def computed(statistic: Statistic, x: Columns, y: Columns, nan_policy: str, limits: Limits) -> Array:
     setting, x, y = enter(x, y, nan_policy, limits)
-    ensure_room(setting.engine, 16 * x.count * y.count, (x.count, y.count), "use top_pairs, or fewer columns at a time")
+    setting.backend.ensure_room(16 * x.count * y.count, (x.count, y.count), "use top_pairs, or fewer columns at a time")
     with (
-        setting.engine.scope(setting.limits.threads),
+        setting.backend.scope(setting.limits.threads),
         progress_bar(limits, x.count * y.count) as limits,
         np.errstate(all="ignore"),
     ):
         result = statistic(setting._replace(limits=limits), x, y)
-        return setting.route.leave(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))
+        return setting.route.from_backend(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))

@@ -10,13 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuprox._backends import dispatch as route
-from gpuprox._backends.base import Limits
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import Source, as_csr, is_dask, is_sparse, read_rows
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._inputs.arrays import as_csr, is_dask, is_sparse
+from gpuprox._inputs.door import Data, read_data
+from gpuprox._inputs.limits import Limits
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
-from gpuprox._types import Array, countable, real_name
+from gpuprox._types import Array, bool_as_uint8, result_dtype
 from gpuprox.association._variables import Setting
 
 
@@ -30,12 +31,12 @@ class NotFittedError(ValueError, AttributeError):
 
 
 def entered(array: Array, fitted: Array | None = None) -> tuple[Setting, Array]:
-    """An array on the engine that suits it."""
+    """An array on the backend that suits it."""
     if is_dask(array):
         raise TypeError("gpuprox.features does not take Dask arrays: compute them, or use map_blocks with transform")
-    way = route.choose({"X": array} if fitted is None else {"the fitted data": fitted, "X": array})
-    rows = as_csr(array) if is_sparse(array) else countable(way.engine.xp, way.enter(array))
-    return Setting(way, real_name((array,), way.widest), True, Limits()), rows
+    way = choose_route({"X": array} if fitted is None else {"the fitted data": fitted, "X": array})
+    rows = as_csr(array) if is_sparse(array) else bool_as_uint8(way.backend.xp, way.to_backend(array))
+    return Setting(way, result_dtype((array,), way.widest_float_name), True, Limits()), rows
 
 
 class Transformer:
@@ -44,16 +45,16 @@ class Transformer:
     _like: Array  # in the library and on the device of the fitted data
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
-        """The fitted attributes, as arrays of the engine."""
+        """The fitted attributes, as arrays of the backend."""
         raise NotImplementedError
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
         raise NotImplementedError
 
-    def _read(self, X: Array, like: Any = None) -> Source:
-        source = read_rows(X, "X", like=like)
-        if source.single or source.array.ndim != 2 or not source.array.shape[1]:
-            shape = tuple(source.array.shape[source.single :])
+    def _read(self, X: Array, like: Any = None) -> Data:
+        source = read_data(X, "X", like=like)
+        if source.is_vector or source.array.ndim != 2 or not source.array.shape[1]:
+            shape = tuple(source.array.shape[source.is_vector :])
             raise ValueError(
                 f"X must be a matrix with a row for each object, got shape {shape}: for one attribute, pass X[:, None]"
             )
@@ -71,9 +72,9 @@ class Transformer:
             fitted = self._fit(
                 setting._replace(names=source.schema.names if source.schema else range(rows.shape[1])), rows, y
             )
-            fitted["_like"] = setting.engine.arange(0)
+            fitted["_like"] = setting.backend.arange(0)
         for name, value in fitted.items():
-            leave = setting.route.leave
+            leave = setting.route.from_backend
             setattr(
                 self,
                 name,
@@ -111,7 +112,7 @@ class Transformer:
             )
         setting, rows = entered(array, self._like)
         with np.errstate(all="ignore"):
-            return setting.route.leave(function(setting, rows))
+            return setting.route.from_backend(function(setting, rows))
 
     @on_data_device
     def transform(self, X: Array) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 from array_api_compat import is_lazy_array
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import is_table, number_of, read_rows
+from gpuprox._inputs.arrays import is_table, number_of
+from gpuprox._inputs.door import read_data
 from gpuprox._messages import listed, one_of
 from gpuprox._types import Array
 from gpuprox.transforms import as_reals
@@ -83,14 +84,14 @@ def construct(X: Array, operations: Sequence[str | tuple[Any, ...]]) -> Array:
     """
     if is_table(X):
         return _of_table(X, operations)
-    source = read_rows(X, "X")
+    source = read_data(X, "X")
     xp, rows = as_reals(source.array, "X")
     made = [
         _made(kind, at, [rows[..., k] for k in at], numbers)
         for kind, at, numbers in _steps(operations, range(rows.shape[-1]))
     ]
     result = xp.concat([rows, *(column[..., None] for column in made)], axis=-1)
-    return result[0, :] if source.single else result
+    return result[0, :] if source.is_vector else result
 
 
 def _of_table(table: Any, operations: Any) -> Any:
@@ -100,7 +101,7 @@ def _of_table(table: Any, operations: Any) -> Any:
 
     frame, made = as_frame(table, "X"), {}
     for kind, names, numbers in _steps(operations, frame.columns):
-        columns = [read_rows(frame[:, [frame.columns.index(name)]].to_native(), "X").array[:, 0] for name in names]
+        columns = [read_data(frame[:, [frame.columns.index(name)]].to_native(), "X").array[:, 0] for name in names]
         if (name := _OPERATIONS[kind].name.format(*names, *numbers)) in frame.columns:
             raise ValueError(f"X already has a column {name!r}")
         made[name] = nw.new_series(name, _made(kind, names, columns, numbers), backend=frame.implementation)

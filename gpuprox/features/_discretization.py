@@ -9,7 +9,7 @@ from typing import Any, Literal
 from gpuprox._inputs.arrays import count_of
 from gpuprox._messages import one_of
 from gpuprox._numerics.binning import bin_numbers, cuts_at, frequency_cuts
-from gpuprox._numerics.blocks import mapped, summarized
+from gpuprox._numerics.blocks import map_rows, summarize_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.moments import Extremes
 from gpuprox._numerics.ranks import run_starts
@@ -31,7 +31,7 @@ def _group_edges(setting: Setting, ordered: Array) -> Array:
 
 
 def _kmeans_edges(setting: Setting, ordered: Array, bins: int) -> Array:
-    xp, engine, edges = setting.xp, setting.engine, _group_edges(setting, ordered)
+    xp, backend, edges = setting.xp, setting.backend, _group_edges(setting, ordered)
     if edges.shape[0] <= bins + 1:
         return edges
     values = difference(xp, ordered, ordered[ordered.shape[0] // 2 :][:1])
@@ -39,7 +39,7 @@ def _kmeans_edges(setting: Setting, ordered: Array, bins: int) -> Array:
     sums, count = xp.cumulative_sum(values, include_initial=True), max(_CANDIDATES, 2 * bins)
     if edges.shape[0] > 3 * count:  # at equal steps of rank and of value, and at the widest gaps
         even = xp.searchsorted(
-            values, xp.linspace(float(values[0]), float(values[-1]), count, dtype=values.dtype, device=engine.device)
+            values, xp.linspace(float(values[0]), float(values[-1]), count, dtype=values.dtype, device=backend.device)
         )
         gaps = 1 + xp.argsort(values[1:] - values[:-1], stable=False)[-count:]
         edges = xp.sort(xp.unique_values(xp.concat([edges[:: edges.shape[0] // count], even, gaps, edges[-1:]])))
@@ -52,7 +52,7 @@ def _kmeans_edges(setting: Setting, ordered: Array, bins: int) -> Array:
         best.append(xp.max(best[-1][:, None] + gains, axis=0))
     for before in reversed(best):
         path.append(int(xp.argmax(before + gains[:, path[-1]])))
-    edges = xp.take(edges, xp.asarray([0, *reversed(path)], device=engine.device))
+    edges = xp.take(edges, xp.asarray([0, *reversed(path)], device=backend.device))
     for _ in range(_MOST_REFINEMENTS):
         means = xp.diff(xp.take(sums, edges)) / xp.astype(xp.diff(edges), values.dtype)
         moved = xp.concat([edges[:1], xp.searchsorted(values, (means[1:] + means[:-1]) / 2, side="right"), edges[-1:]])
@@ -66,7 +66,7 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
     """Fayyad and Irani's splits, and the class entropy of each bin in bits."""
     xp, edges = setting.xp, _group_edges(setting, ordered)
     points = xp.astype(
-        labels[:, None] == xp.arange(classes, dtype=labels.dtype, device=setting.engine.device), setting.wide
+        labels[:, None] == xp.arange(classes, dtype=labels.dtype, device=setting.backend.device), setting.wide
     )
     counts = xp.take(xp.cumulative_sum(points, axis=0, include_initial=True), edges, axis=0)
 
@@ -92,9 +92,9 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
                 continue
         kept.append(last)
     entropies = xp.asarray(
-        [described(*span)[2] for span in pairwise(kept)], dtype=setting.wide, device=setting.engine.device
+        [described(*span)[2] for span in pairwise(kept)], dtype=setting.wide, device=setting.backend.device
     )
-    return xp.take(edges, xp.asarray(kept, device=setting.engine.device)), entropies
+    return xp.take(edges, xp.asarray(kept, device=setting.backend.device)), entropies
 
 
 class Discretizer(Transformer):
@@ -119,29 +119,31 @@ class Discretizer(Transformer):
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         one_of("method", self.method, ("frequency", "width", "kmeans", "entropy"))
-        xp, engine, bins, fitted = setting.xp, setting.engine, count_of(self.bins, "bins", 2), {}
-        if not engine.eager:
+        xp, backend, bins, fitted = setting.xp, setting.backend, count_of(self.bins, "bins", 2), {}
+        if not backend.can_read_values:
             raise TypeError("Discretizer cannot be fitted under jit, since its number of cuts depends on the values")
         origin = distant_origin(xp, rows)
         rows = rows if origin is None else difference(xp, rows, origin)
         if self.method in ("width", "kmeans"):
-            extremes = summarized(setting.route, Extremes.of, rows)
+            extremes = summarize_rows(setting.route, Extremes.of, rows)
             low, high = (xp.astype(end, setting.wide).mT for end in (extremes.low, extremes.high))
             refuse_infinite(setting, xp.where(low > high, 0.0, high / 2 - low / 2).mT)
         if self.method == "frequency":
-            table = mapped(engine, lambda part: frequency_cuts(engine, part, bins), engine.transposed(rows))
+            table = map_rows(backend, lambda part: frequency_cuts(backend, part, bins), backend.transposed(rows))
         elif self.method == "width":
-            table = low + (high / bins - low / bins) * xp.astype(engine.arange(1, bins), setting.wide)
+            table = low + (high / bins - low / bins) * xp.astype(backend.arange(1, bins), setting.wide)
             distinct = run_starts(xp, table) & (table < high)
             table = xp.sort(xp.where(distinct, table, math.inf), axis=-1)
         else:
             target = read_classes(setting, y, rows.shape[0]) if self.method == "entropy" else None
-            columns = engine.transposed(rows)
+            columns = backend.transposed(rows)
             found = list(
-                engine.map(lambda k: self._column(setting, columns[k, :], target), range(rows.shape[1]), setting.limits)
+                backend.map(
+                    lambda k: self._column(setting, columns[k, :], target), range(rows.shape[1]), setting.limits
+                )
             )
             most = max(own.shape[0] for own, _ in found)
-            padding = xp.full(most, math.inf, dtype=setting.wide, device=engine.device)
+            padding = xp.full(most, math.inf, dtype=setting.wide, device=backend.device)
             table = xp.stack([xp.concat([own, padding])[:most] for own, _ in found])
             fitted = {"entropies_": [own for _, own in found]} if target else {}
         shown = table if origin is None else table + xp.astype(origin, table.dtype).mT
@@ -159,16 +161,18 @@ class Discretizer(Transformer):
             edges, entropies = _entropy_edges(setting, ordered, labels, target[1])
         else:
             edges = _kmeans_edges(setting, ordered, self.bins)
-        return cuts_at(setting.engine, ordered[None, :], edges[1:-1][None, :], edges[-1])[0, :], entropies
+        return cuts_at(setting.backend, ordered[None, :], edges[1:-1][None, :], edges[-1])[0, :], entropies
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, table = setting.xp, setting.route.enter(self._table)
+        xp, table = setting.xp, setting.route.to_backend(self._table)
 
         def numbers(part: Array) -> Array:
             for origin in self._origins:
-                part = difference(xp, part, setting.route.enter(origin))
-            found = xp.astype(bin_numbers(setting.engine, part, table), getattr(xp, setting.real))
-            has_gaps = "float" in dtype_name(part) and (not setting.engine.eager or bool(xp.any(xp.isnan(part))))
+                part = difference(xp, part, setting.route.to_backend(origin))
+            found = xp.astype(bin_numbers(setting.backend, part, table), getattr(xp, setting.real))
+            has_gaps = "float" in dtype_name(part) and (
+                not setting.backend.can_read_values or bool(xp.any(xp.isnan(part)))
+            )
             return xp.where(xp.isnan(part), math.nan, found) if has_gaps else found
 
-        return mapped(setting.engine, numbers, rows)
+        return map_rows(setting.backend, numbers, rows)

@@ -6,12 +6,14 @@ import numbers
 from functools import cache
 from typing import Any
 
-from gpuprox._backends.base import Job, Rows
 from gpuprox._backends.devices import on_data_device
-from gpuprox._compiler.graph import Program, node
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.graph import node
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.reductions import Matrix
 from gpuprox._compiler.trace import Symbol
 from gpuprox._inputs.arrays import count_of, is_sparse
-from gpuprox._numerics.blocks import mapped
+from gpuprox._numerics.blocks import map_rows
 from gpuprox._types import Array
 from gpuprox.association._variables import Setting
 from gpuprox.features import _spectra as spectra
@@ -25,7 +27,7 @@ _MOST_FUSED_COMPONENTS = 32
 def _projection(real: str) -> Program:
     centred = Symbol(node("x")) - Symbol(node("column", value=0))
     total = Symbol(node("sum", (centred * Symbol(node("y"))).node))
-    return Program(((total - Symbol(node("y_note", value=0))).node,), real, real)
+    return Program(((total - Symbol(node("y_stat", value=0))).node,), real, real)
 
 
 def _signed(xp: Any, components: Array) -> Array:
@@ -87,25 +89,31 @@ class _Reduction(Transformer):
         )
 
     def _axes(self, setting: Setting, inverse: bool) -> Array:
-        return setting.xp.astype(setting.route.enter(self.components_), getattr(setting.xp, setting.real))
+        return setting.xp.astype(setting.route.to_backend(self.components_), getattr(setting.xp, setting.real))
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, engine, axes = setting.xp, setting.engine, self._axes(setting, False)
+        xp, backend, axes = setting.xp, setting.backend, self._axes(setting, False)
         if not self._centres:
             return (rows.astype(axes.dtype) if is_sparse(rows) else xp.astype(rows, axes.dtype, copy=False)) @ axes.mT
-        origin, offset = map(setting.route.enter, (self._origin, self._offset))
-        if engine.fused and rows.dtype == origin.dtype == axes.dtype and len(axes) <= _MOST_FUSED_COMPONENTS:
-            x, y, rest = (engine.dense(array, setting.real) for array in (rows, axes, axes @ offset.mT))
-            return engine.matrix(Job(_projection(setting.real), Rows(x), Rows(y, rest), origin))  # centres as it reads
+        origin, offset = map(setting.route.to_backend, (self._origin, self._offset))
+        if (
+            backend.run_loop is not None
+            and rows.dtype == origin.dtype == axes.dtype
+            and len(axes) <= _MOST_FUSED_COMPONENTS
+        ):
+            x, y, rest = (backend.contiguous(array, setting.real) for array in (rows, axes, axes @ offset.mT))
+            return backend.run(
+                Job(_projection(setting.real), Rows(x), Rows(y, rest), origin), Matrix()
+            )  # centres as it reads
         centred = centring(setting, self, rows)
-        return mapped(engine, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT
+        return map_rows(backend, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT
 
     @on_data_device
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, scores: Array) -> Array:
             axes = self._axes(setting, True)
             rows = setting.xp.astype(scores, axes.dtype) @ axes
-            return setting.xp.astype(rows + setting.route.enter(self.mean_), axes.dtype) if self._centres else rows
+            return setting.xp.astype(rows + setting.route.to_backend(self.mean_), axes.dtype) if self._centres else rows
 
         return self._apply(restore, X, inverse=True)
 
@@ -130,7 +138,7 @@ class PCA(_Reduction):
         xp, axes = setting.xp, super()._axes(setting, inverse)
         if not self.whiten:
             return axes
-        spread = setting.route.enter(self._spread)
+        spread = setting.route.to_backend(self._spread)
         return xp.astype(
             axes * (spread if inverse else xp.sign(spread) / xp.where(spread > 0, spread, 1.0)), axes.dtype
         )

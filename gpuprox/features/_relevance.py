@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gpuprox._messages import one_of
-from gpuprox._numerics.blocks import mapped
+from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Extremes
 from gpuprox._types import Array
@@ -27,14 +27,14 @@ class Labelled:
         if columns.vector or columns.values.ndim != 2 or columns.values.shape[0] < 4:
             raise ValueError(f"X must be a matrix of at least 4 rows, got shape {tuple(columns.values.shape)}")
         self.setting, values = entered(columns.values)
-        self.xp, self.engine, (self.n, self.width) = self.setting.xp, self.setting.engine, values.shape
-        if not self.engine.eager:
+        self.xp, self.backend, (self.n, self.width) = self.setting.xp, self.setting.backend, values.shape
+        if not self.backend.can_read_values:
             raise TypeError("columns cannot be selected or weighed under jit, since the search depends on the values")
         self.columns = columns._replace(values=values, categorical=columns.categorical or [False] * self.width)
         self.target, self.classes = read_target(self.setting, y, self.n)
 
     def vector(self, values: Any) -> Array:
-        return self.xp.asarray(values, device=self.engine.device)
+        return self.xp.asarray(values, device=self.backend.device)
 
     @cached_property
     def identifiers(self) -> Array:
@@ -55,8 +55,8 @@ class Labelled:
         spans = difference(xp, extremes.high, extremes.low)
         spans = xp.where((spans > 0) & ~self.vector(self.columns.categorical), spans, 1.0)
         real = getattr(xp, self.setting.real)
-        return mapped(
-            self.engine, lambda part: xp.astype(difference(xp, part, extremes.low) / spans, real), self.columns.values
+        return map_rows(
+            self.backend, lambda part: xp.astype(difference(xp, part, extremes.low) / spans, real), self.columns.values
         )
 
     def measure(self, chosen: list[int]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Labelled:
         elif any(x.categorical or ()):
             raise TypeError(f"score {score!r} needs numeric columns: use 'mutual_information' for text and categories")
         elif (self.classes or 0) > 2:  # each class against the rest, since their numbers mean nothing
-            indicators = self.target[:, None] == xp.astype(self.engine.arange(self.classes), self.target.dtype)
+            indicators = self.target[:, None] == xp.astype(self.backend.arange(self.classes or 0), self.target.dtype)
             y = Columns(xp.astype(indicators, xp.int8), range(self.classes or 0), "y")
         statistic = STATISTICS["pearson" if score == "correlation" else score]()
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import count_of
+from gpuprox._messages import columns_where
 from gpuprox._numerics.binning import sorted_present
-from gpuprox._numerics.blocks import mapped, summarized
+from gpuprox._numerics.blocks import map_rows, summarize_rows
 from gpuprox._numerics.exact import around_nan, difference
 from gpuprox._numerics.moments import Extremes, Moments
-from gpuprox._numerics.whitening import columns_where
 from gpuprox._types import Array, dtype_name
 from gpuprox.association._linear import column_moments
 from gpuprox.association._variables import Setting
@@ -30,8 +30,8 @@ def centre_of(setting: Setting, origin: Array, offset: Array) -> dict[str, Array
 def centring(setting: Setting, fitted: Any, rows: Array, narrow: bool = True) -> Any:
     """A function that takes the centre from rows like these: in float32 if that is exact, else in the widest."""
     xp = setting.xp
-    origin = setting.route.enter(fitted._origin)
-    offset = setting.route.enter(fitted._offset)
+    origin = setting.route.to_backend(fitted._origin)
+    offset = setting.route.to_backend(fitted._offset)
     if narrow and rows.dtype == origin.dtype == xp.float32:
         rest = xp.astype(offset, xp.float32)
         return lambda part: (part - origin) - rest
@@ -39,7 +39,7 @@ def centring(setting: Setting, fitted: Any, rows: Array, narrow: bool = True) ->
 
 
 def refuse_infinite(setting: Setting, sizes: Array) -> None:
-    if setting.engine.eager and bool(setting.xp.any(bad := ~setting.xp.isfinite(sizes))):
+    if setting.backend.can_read_values and bool(setting.xp.any(bad := ~setting.xp.isfinite(sizes))):
         raise ValueError(f"X must be finite, but inf is in {columns_where(setting.xp, bad, setting.names)}")
 
 
@@ -51,33 +51,33 @@ class _Scaler(Transformer):
 
     def _scaled(self, setting: Setting, origin: Array, offset: Array, spread: Array) -> dict[str, Any]:
         divisor = setting.xp.where(spread > 0, spread, 1.0)
-        ordinary = setting.engine.eager and bool(setting.xp.all((divisor > 1e-30) & (divisor < 1e30)))
+        ordinary = setting.backend.can_read_values and bool(setting.xp.all((divisor > 1e-30) & (divisor < 1e30)))
         return centre_of(setting, origin, offset) | {"_divisor": divisor, "_narrow": ordinary}
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
         xp = setting.xp
         real = getattr(setting.xp, setting.real)
         centred = centring(setting, self, rows, self._narrow)
-        divisor = xp.astype(setting.route.enter(self._divisor), centred(rows[:0, :]).dtype)
+        divisor = xp.astype(setting.route.to_backend(self._divisor), centred(rows[:0, :]).dtype)
 
         def scaled(part: Array) -> Array:
             result = (
                 around_nan(xp, lambda a: a / divisor, centred(part))
-                if setting.engine.gradients
+                if setting.backend.needs_gradients
                 else centred(part) / divisor
             )
             return xp.astype(result, real, copy=False)
 
-        return mapped(setting.engine, scaled, rows)
+        return map_rows(setting.backend, scaled, rows)
 
     @on_data_device
     def inverse_transform(self, X: Array) -> Array:
         def restore(setting: Setting, rows: Array) -> Array:
             xp = setting.xp
-            origin, offset, divisor = map(setting.route.enter, (self._origin, self._offset, self._divisor))
+            origin, offset, divisor = map(setting.route.to_backend, (self._origin, self._offset, self._divisor))
             origin, real = xp.astype(origin, setting.wide), getattr(xp, setting.real)
-            return mapped(
-                setting.engine,
+            return map_rows(
+                setting.backend,
                 lambda part: xp.astype(xp.astype(part, setting.wide) * divisor + offset + origin, real),
                 rows,
             )
@@ -90,7 +90,7 @@ def _medians(setting: Setting, rows: Array) -> Array:
     xp = setting.xp
 
     def median(values: Array) -> Array:
-        ordered, n = sorted_present(setting.engine, values)
+        ordered, n = sorted_present(setting.backend, values)
         below, above = (xp.take_along_axis(ordered, xp.clip(k // 2, min=0), axis=-1) for k in (n - 1, n))
         return below / 2 + above / 2
 
@@ -118,18 +118,18 @@ class Standardizer(_Scaler):
             origin = (
                 xp.zeros_like(rows[:1, :])
                 if "float" in dtype_name(rows)
-                else summarized(setting.route, Extremes.of, rows).low
+                else summarize_rows(setting.route, Extremes.of, rows).low
             )
-            both = mapped(
-                setting.engine,
+            both = map_rows(
+                setting.backend,
                 lambda part: _medians(setting, part),
-                setting.engine.transposed(difference(xp, rows, origin)),
+                setting.backend.transposed(difference(xp, rows, origin)),
             )
             offset, spread = xp.where(xp.isnan(both[:, :1]), 0.0, both[:, :1]).mT, both[:, 1:].mT
             refuse_infinite(setting, xp.where(xp.isnan(spread), offset, spread))
             shown = {"center_": xp.astype(origin, setting.wide) + offset}
         else:
-            moments: Moments = summarized(setting.route, column_moments, rows)
+            moments: Moments = summarize_rows(setting.route, column_moments, rows)
             refuse_infinite(setting, moments.mean)
             origin, offset = moments.origin, moments.unit * moments.mean
             spread = xp.where(moments.count > ddof, moments.deviation(ddof), 0.0)
@@ -148,7 +148,7 @@ class RangeScaler(_Scaler):
     """
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
-        xp, extremes = setting.xp, summarized(setting.route, Extremes.of, rows)
+        xp, extremes = setting.xp, summarize_rows(setting.route, Extremes.of, rows)
         empty = extremes.low > extremes.high
         low, high = (xp.where(empty, xp.zeros_like(end), end) for end in (extremes.low, extremes.high))
         spread = difference(xp, high, low)

@@ -32,7 +32,7 @@ def _filter(data: Labelled, k: int, score: Any) -> list[int]:
             return chosen
         # What is left of a column's relevance beside the chosen one that is most like it.
         merit = xp.minimum(merit, relevance * (1 - redundancy(chosen[-1])) ** 2)
-        merit = xp.where(data.engine.arange(data.width) == chosen[-1], -2.0, merit)
+        merit = xp.where(data.backend.arange(data.width) == chosen[-1], -2.0, merit)
 
 
 def _neighbour_score(data: Labelled, subset: Sequence[int]) -> float:
@@ -58,7 +58,7 @@ def _subset_score(data: Labelled, X: Array, y: Array, score: Any) -> Score:
 
             columns = as_frame(X, "X")[:, list(subset)].to_native()
         else:
-            columns = data.setting.route.leave(data.xp.take(data.columns.values, data.vector(subset), axis=1))
+            columns = data.setting.route.from_backend(data.xp.take(data.columns.values, data.vector(subset), axis=1))
         return value if (value := float(score(columns, y))) == value else -math.inf
 
     return lambda subset: scored(tuple(sorted(subset)))
@@ -144,4 +144,4 @@ def select(
                 )
             else:
                 chosen = _best_first(max(combinations(candidates, k), key=scored), scored)
-        return data.setting.route.leave(data.vector(chosen))
+        return data.setting.route.from_backend(data.vector(chosen))

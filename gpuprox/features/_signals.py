@@ -10,9 +10,10 @@ from typing import Literal
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, is_sparse, read_rows
+from gpuprox._inputs.arrays import count_of, is_sparse
+from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
-from gpuprox._numerics.blocks import mapped
+from gpuprox._numerics.blocks import map_rows
 from gpuprox._types import Array, Namespace
 from gpuprox.features._base import entered
 
@@ -20,7 +21,7 @@ _VANISHING_MOMENTS = {"haar": 1, "daubechies4": 2, "db1": 1, "db2": 2, "db3": 3,
 
 
 def _coefficients(transform: Callable[[Namespace, Array], Array], X: Array, k: int | None) -> Array:
-    source = read_rows(X, "X")
+    source = read_data(X, "X")
     if is_sparse(source.array):
         raise TypeError("X must be dense, as its coefficients will be")
     setting, rows = entered(source.array)
@@ -28,8 +29,8 @@ def _coefficients(transform: Callable[[Namespace, Array], Array], X: Array, k: i
     if count_of(length if k is None else k, "the length of the rows" if k is None else "k") > length:
         raise ValueError(f"k must be at most the rows' length of {length}, got {k}")
     real = getattr(xp, setting.real)
-    result = mapped(setting.engine, lambda part: transform(xp, xp.astype(part, real))[..., :k], rows)
-    return setting.route.leave(result[0, :] if source.single else result)
+    result = map_rows(setting.backend, lambda part: transform(xp, xp.astype(part, real))[..., :k], rows)
+    return setting.route.from_backend(result[0, :] if source.is_vector else result)
 
 
 def _fourier(xp: Namespace, rows: Array) -> Array:

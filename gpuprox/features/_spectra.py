@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._numerics.blocks import mapped, row_spans, summarized
+from gpuprox._messages import columns_where
+from gpuprox._numerics.blocks import map_rows, row_blocks, summarize_rows
 from gpuprox._numerics.moments import Moments
-from gpuprox._numerics.whitening import columns_where
 from gpuprox._types import Array
 from gpuprox.association._variables import Setting
 
@@ -47,7 +47,7 @@ def _leading(setting: Setting, apply: Callable[[Array], Array], width: int, k: i
     """The k leading eigenpairs of a positive operator, by block Lanczos until their residuals are rounding."""
     xp, size = setting.xp, min(width, k + _EXTRA_VECTORS)
     start = np.random.default_rng(seed).normal(size=(width, size)).astype(setting.real)
-    block = xp.linalg.qr(xp.asarray(start, dtype=setting.wide, device=setting.engine.device))[0]
+    block = xp.linalg.qr(xp.asarray(start, dtype=setting.wide, device=setting.backend.device))[0]
     for _ in range(_MOST_RESTARTS):
         basis, images = block, apply(block)
         while True:
@@ -92,7 +92,7 @@ class Dense:
         self.k, self.share, self.seed, (self.n, self.width) = k, share, seed, rows.shape
 
     def solve(self) -> tuple[Spectrum, Moments]:
-        n, width, k, eager = self.n, self.width, self.k or math.inf, self.setting.engine.eager
+        n, width, k, eager = self.n, self.width, self.k or math.inf, self.setting.backend.can_read_values
         few = eager and min(n, width) > max(_LARGEST_EXACT, 10 * k)
         solver: Callable[[str], Spectrum]
         if few and (n < 10 * width or 8 * _BLOCKS_PER_RESTART * (k + _EXTRA_VECTORS) < width):
@@ -110,9 +110,13 @@ class Dense:
 
     def _summarize(self, full: bool, precision: str) -> None:
         xp = self.xp
-        summarize = partial(Moments.of, full=full, narrow=precision == "float32" and self.setting.engine.fused)
-        self.moments = moments = summarized(self.setting.route, summarize, self.rows)
-        if self.setting.engine.eager and not bool(xp.all((moments.count == self.n) & xp.isfinite(moments.mean))):
+        summarize = partial(
+            Moments.of, full=full, narrow=precision == "float32" and self.setting.backend.run_loop is not None
+        )
+        self.moments = moments = summarize_rows(self.setting.route, summarize, self.rows)
+        if self.setting.backend.can_read_values and not bool(
+            xp.all((moments.count == self.n) & xp.isfinite(moments.mean))
+        ):
             named = columns_where(xp, ~xp.isfinite(self.rows), self.setting.names)
             raise ValueError(f"X has NaN or inf in {named}: drop or fill those values first")
         spread = moments.deviation(int(self.centres))
@@ -125,15 +129,15 @@ class Dense:
 
     def _matrix(self, precision: str) -> Array:
         dtype = self.xp.float32 if precision == "float32" else self.setting.wide
-        return mapped(
-            self.setting.engine, lambda part: self.xp.astype(self._scaled(part), dtype, copy=False), self.rows
+        return map_rows(
+            self.setting.backend, lambda part: self.xp.astype(self._scaled(part), dtype, copy=False), self.rows
         )
 
     def _spectrum(self, singular: Array, vectors: Array) -> Spectrum:
         xp, variances = self.xp, singular**2 / (self.n - 1)
         if not self.centres:
-            scores = mapped(
-                self.setting.engine, lambda part: self.moments.centred(part) / self.unit @ vectors, self.rows
+            scores = map_rows(
+                self.setting.backend, lambda part: self.moments.centred(part) / self.unit @ vectors, self.rows
             )
             variances = xp.mean(scores**2, axis=0)
         return Spectrum(singular, vectors, variances, self.total, self.unit)
@@ -164,7 +168,7 @@ class Dense:
     def _by_svd(self) -> Spectrum:
         """Tall rows are first reduced, a chunk at a time, to the triangle that has their singular values."""
         xp, kept = self.xp, self._scaled(self.rows[:0, :])
-        for start, stop in row_spans(self.setting.engine, self.rows, 8 * self.width):
+        for start, stop in row_blocks(self.setting.backend, self.rows, 8 * self.width):
             kept = xp.concat([kept, self._scaled(self.rows[start:stop, :])])
             kept = xp.linalg.qr(kept)[1] if kept.shape[0] > self.width else kept
         _, singular, vectors = xp.linalg.svd(kept, full_matrices=False)

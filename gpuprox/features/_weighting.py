@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from gpuprox._backends.base import spans
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import count_of
 from gpuprox._messages import one_of
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 from gpuprox.features._relevance import Labelled
 from gpuprox.features._targets import read_classes
@@ -26,10 +26,10 @@ def _relief(data: Labelled, neighbors: int) -> Array:
 
     def differences(own: Array, others: Array) -> Array:
         """The mean difference to the nearest of `others`, summed over the rows."""
-        total = xp.zeros(data.width, dtype=wide, device=data.engine.device)
+        total = xp.zeros(data.width, dtype=wide, device=data.backend.device)
         k = min(neighbors, others.shape[0] - (others is own))
         found = knn(own, None if others is own else others, k=k, **options).indices if k else None
-        for start, stop in spans(own.shape[0] * bool(k), 2**18 / max(1, k) / data.width):
+        for start, stop in blocks_of(own.shape[0] * bool(k), 2**18 / max(1, k) / data.width):
             places = xp.reshape(xp.clip(found[start:stop, :], min=0), (-1,))  # type: ignore[index]
             apart = xp.abs(
                 xp.reshape(xp.take(others, places, axis=0), (stop - start, k, -1)) - own[start:stop, None, :]
@@ -64,4 +64,4 @@ def attribute_weights(
             _relief(data, count_of(neighbors, "neighbors")) if method == "relieff" else data.scorer(method)[0], min=0
         )
         merit = merit if bool(xp.any(merit > 0)) else xp.ones_like(merit)
-        return data.setting.route.leave(xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.real)))
+        return data.setting.route.from_backend(xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.real)))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.cpu.ir import Value, Variable
-from gpuprox._compiler.trace import LIBRARY
+from gpuprox._compiler.ops import C_FUNCTIONS, OPS, Kind, UnsupportedOperationError
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
@@ -138,11 +138,18 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def apply(op: str, arguments: Sequence[Value]) -> Value:
+    if op not in _FUNCTIONS:
+        raise UnsupportedOperationError(op, "CPU")
     return _FUNCTIONS[op](*arguments)
 
 
+def can_lower(op: str) -> bool:
+    """Repairs, leaves and reductions are written by the layouts."""
+    return op in _FUNCTIONS or op in ("repair", "sum", "max", "common_bits", "byte_dot") or OPS[op].kind is Kind.LEAF
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_library, name) for name in LIBRARY},
+    **{name: partial(_library, name) for name in C_FUNCTIONS},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "multiply_add": _intrinsic("fmuladd"),
     "round": _intrinsic("rint"),

@@ -8,28 +8,31 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-KINDS = {"float32": "float", "float64": "double", "int8": "i8", "int32": "i32", "int64": "i64"}
+LLVM_TYPES = {"float32": "float", "float64": "double", "int8": "i8", "int32": "i32", "int64": "i64"}
 BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i32": 32, "i64": 64}
 
 
-def _arithmetic(whole: str, real: str = "") -> tuple[Callable[..., Value], Callable[..., Value]]:
+def _arithmetic(for_integers: str, for_floats: str = "") -> tuple[Callable[..., Value], Callable[..., Value]]:
     def apply(a: Value, b: Any) -> Value:
         a, b = a.match(b)
-        return a.code.emit(a.kind, a.lanes, f"{real if a.real else whole} {a}, {b.name}")
+        return a.code.emit(a.kind, a.lanes, f"{for_floats if a.is_float else for_integers} {a}, {b.name}")
 
     return apply, lambda b, a: apply(b.like(a), b)
 
 
-def _comparison(whole: str, real: str) -> Callable[..., Any]:
-    return lambda a, b: a.compare(f"fcmp {real}" if a.real else f"icmp {whole}", b)
+def _comparison(for_integers: str, for_floats: str) -> Callable[..., Any]:
+    return lambda a, b: a.compare(f"fcmp {for_floats}" if a.is_float else f"icmp {for_integers}", b)
 
 
 class Value:
     """A number, or a vector of them if it has `lanes`. Mixing the two repeats the number."""
 
     def __init__(self, code: Code, kind: str, lanes: int, name: str) -> None:
-        self.code, self.kind, self.lanes, self.name = code, kind, lanes, name
-        self.real = kind in ("float", "double")
+        self.code = code
+        self.kind = kind  # LLVM's name for the type of one lane
+        self.lanes = lanes
+        self.name = name
+        self.is_float = kind in ("float", "double")
         self.type = f"<{lanes} x {kind}>" if lanes else kind
 
     def __str__(self) -> str:
@@ -50,7 +53,7 @@ class Value:
     __eq__, __ne__ = _comparison("eq", "oeq"), _comparison("ne", "une")
 
     def __neg__(self) -> Value:
-        return self.code.emit(self.kind, self.lanes, f"fneg {self}") if self.real else 0 - self
+        return self.code.emit(self.kind, self.lanes, f"fneg {self}") if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -62,18 +65,22 @@ class Value:
         return self.code.constant(self.kind, number, self.lanes)
 
     def match(self, other: Any) -> tuple[Value, Value]:
+        """This and another value or number, with the same number of lanes."""
         other = other if isinstance(other, Value) else self.like(other)
         lanes = max(self.lanes, other.lanes)
-        return self.spread(lanes), other.spread(lanes)
+        return self.broadcast(lanes), other.broadcast(lanes)
 
     def compare(self, how: str, other: Any) -> Value:
         a, b = self.match(other)
         return self.code.emit("i1", a.lanes, f"{how} {a}, {b.name}")
 
     def select(self, yes: Any, no: Any) -> Value:
-        yes, no = yes.match(no) if isinstance(yes, Value) else no.match(yes)[::-1]
+        if isinstance(yes, Value):
+            yes, no = yes.match(no)
+        else:
+            no, yes = no.match(yes)
         lanes = max(self.lanes, yes.lanes)
-        operands = ", ".join(str(value.spread(lanes)) for value in (self, yes, no))
+        operands = ", ".join(str(value.broadcast(lanes)) for value in (self, yes, no))
         return self.code.emit(yes.kind, lanes, f"select {operands}")
 
     def at_most(self, limit: Any) -> Value:
@@ -82,15 +89,13 @@ class Value:
     def at_least(self, limit: Any) -> Value:
         return (self < limit).select(limit, self)
 
-    def spread(self, lanes: int) -> Value:
+    def broadcast(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
-        one = (
-            self
-            if self.lanes
-            else self.code.emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
-        )
-        return one.shuffle(one, [0] * lanes)
+        vector = self
+        if not self.lanes:
+            vector = self.code.emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
+        return vector.shuffle(vector, [0] * lanes)
 
     def shuffle(self, other: Value, order: Sequence[int]) -> Value:
         places = self.code.vector("i32", order)
@@ -106,12 +111,18 @@ class Value:
         """The same number as another kind."""
         if kind == self.kind:
             return self
-        result, wider = Value(self.code, kind, self.lanes, ""), BITS[kind] > BITS[self.kind]
-        if self.real:
-            how = ("fpext" if wider else "fptrunc") if result.real else "fptosi"
-        else:
-            how = "sitofp" if result.real else "trunc" if not wider else "zext" if self.kind == "i1" else "sext"
-        return self.code.emit(kind, self.lanes, f"{how} {self} to {result.type}")
+        result = Value(self.code, kind, self.lanes, "")
+        return self.code.emit(kind, self.lanes, f"{self._conversion(result)} {self} to {result.type}")
+
+    def _conversion(self, result: Value) -> str:
+        is_wider = BITS[result.kind] > BITS[self.kind]
+        if self.is_float and result.is_float:
+            return "fpext" if is_wider else "fptrunc"
+        if self.is_float or result.is_float:
+            return "fptosi" if self.is_float else "sitofp"
+        if not is_wider:
+            return "trunc"
+        return "zext" if self.kind == "i1" else "sext"
 
     def view(self, kind: str = "") -> Value:
         """The same bits as another kind: by default, as integers."""
@@ -120,25 +131,29 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        return (f"v{self.lanes}" if self.lanes else "") + (f"f{BITS[self.kind]}" if self.real else self.kind)
+        """The type, as the names of intrinsics spell it."""
+        scalar = f"f{BITS[self.kind]}" if self.is_float else self.kind
+        return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
     def call(self, intrinsic: str, *others: Any) -> Value:
         """An LLVM intrinsic whose arguments and result all have this type."""
         arguments = [self.match(other)[1] for other in others]
         return self.code.call(f"llvm.{intrinsic}.{self.suffix}", self.kind, self.lanes, self, *arguments)
 
-    def flags(self) -> Value:
+    def bitmask(self) -> Value:
         """A vector of truths as the bits of one integer."""
         bits = self.code.emit(f"i{self.lanes}", 0, f"bitcast {self} to i{self.lanes}")
         return self.code.emit("i64", 0, f"zext {bits} to i64")
 
     def any(self) -> Value:
-        return self.flags() != 0
+        return self.bitmask() != 0
 
 
 class Pointer:
     def __init__(self, address: Value, kind: str) -> None:
-        self.address, self.kind, self.code = address, kind, address.code
+        self.address = address
+        self.kind = kind
+        self.code = address.code
 
     def __str__(self) -> str:
         return str(self.address)
@@ -154,7 +169,7 @@ class Pointer:
         (self + offset).store(value)
 
     @property
-    def given(self) -> Value:
+    def is_given(self) -> Value:
         return self.code.emit("i1", 0, f"icmp ne {self}, null")
 
     def load(self, lanes: int = 0, mask: Value | None = None) -> Value:
@@ -177,7 +192,8 @@ class Variable:
     """A value that loops and branches may replace."""
 
     def __init__(self, first: Value) -> None:
-        self.place, self.lanes = first.code.array(first.kind, max(1, first.lanes)), first.lanes
+        self.place = first.code.array(first.kind, max(1, first.lanes))
+        self.lanes = first.lanes
         self.set(first)
 
     def get(self) -> Value:
@@ -188,7 +204,7 @@ class Variable:
 
 
 class Code:
-    """One function of some pointers and then some 64-bit integers."""
+    """Owns the text of one function, which takes some pointers and then some 64-bit integers."""
 
     def __init__(self, pointers: Sequence[str], integers: int = 0, has_byte_dot: bool = False) -> None:
         self.has_byte_dot = has_byte_dot  # whether the processor has an instruction for it
@@ -224,7 +240,7 @@ class Code:
     def index(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant("i64", number)
 
-    def first(self, wanted: Value, lanes: int) -> Value:
+    def first_lanes(self, wanted: Value, lanes: int) -> Value:
         """A mask of the first `wanted` lanes."""
         return self.vector("i32", range(lanes)) < wanted.at_most(lanes).at_least(0).to("i32")
 
@@ -271,16 +287,16 @@ class Code:
             yield counter.get()
             counter.set(counter.get() + step)
 
-    def lanes_of(self, mask: Value) -> Iterator[Value]:
+    def true_lanes(self, mask: Value) -> Iterator[Value]:
         """A loop over the lanes that are true."""
-        left = Variable(mask.flags())
+        left = Variable(mask.bitmask())
         with self.repeat(lambda: left.get() != 0):
             yield self.call("llvm.cttz.i64", "i64", 0, left.get(), "i1 true")
             left.set(left.get() & (left.get() - 1))
 
-    def whole_or_part(self, wanted: Value, lanes: int) -> Iterator[Value | None]:
+    def whole_or_masked(self, wanted: Value, lanes: int) -> Iterator[Value | None]:
         """A branch for a whole vector and one with a mask, since masks are slow on many processors."""
         with self.when(wanted >= lanes):
             yield None
         with self.when(wanted < lanes, rare=True):
-            yield self.first(wanted, lanes)
+            yield self.first_lanes(wanted, lanes)

@@ -1,181 +1,220 @@
-"""The three loops: over a grid of pairs, over a list of pairs, and over single rows."""
+"""The three kernels: over all the pairs of x and y, over a list of pairs, and over single rows."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-from gpuprox._backends.cpu import sinks
-from gpuprox._backends.cpu.frame import Frame
-from gpuprox._backends.cpu.ir import KINDS, Value
-from gpuprox._backends.cpu.lower import Across, Cell
+from gpuprox._backends.cpu.builder import KernelBuilder
+from gpuprox._backends.cpu.ir import LLVM_TYPES, Pointer, Value
+from gpuprox._backends.cpu.lower import Cell, ColumnsInLanes, Layout
+from gpuprox._backends.cpu.schedule import X_BLOCK_ROWS
+from gpuprox._backends.cpu.sinks import CondensedSink, MatrixSink, Sink
 from gpuprox._backends.cpu.target import Compiled, Target
-from gpuprox._compiler.graph import Node, Program, narrow_inputs, stages, term_cost
+from gpuprox._compiler.graph import Node, loop_inputs
+from gpuprox._compiler.program import Program
 
-# Rows that are mirrored together: whole tiles of any height, and whole cache lines.
-BAND = 48
+_KEPT_KERNELS = 1024
 
 
 class Tile(NamedTuple):
-    """Pairs whose totals stay in registers: `rows` of x by `cells` vectors of y."""
+    """Pairs whose totals stay in registers: `rows` of x by `vectors` of rows of y."""
 
     rows: int
-    cells: int
+    vectors: int
 
 
-@lru_cache(maxsize=1024)
+_TILES = [Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(3, 2), Tile(2, 2), Tile(2, 1)]
+
+
+@lru_cache(maxsize=_KEPT_KERNELS)
 def largest_tile(program: Program, target: Target) -> Tile:
-    totals = max((len(stage) for stage in stages(program.outputs)), default=1)
-    cost = term_cost(program.outputs)
-    # Three quarters of the registers hold totals. A long term needs them itself, and hides its loads anyway.
-    room = target.registers * 3 // 4 // totals // (1 if cost < 7 * totals else 2 if cost < 25 else 4)
-    shapes = [Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(3, 2), Tile(2, 2), Tile(2, 1)]
-    usable = shapes[3:] if target.registers == 16 else shapes
-    return next((tile for tile in usable if tile.rows * tile.cells <= room), Tile(1, 1))
+    totals = max(map(len, program.passes), default=1)
+    cells = target.registers * 3 // 4 // totals  # the other registers hold rows and the term
+    # A long term needs more of them itself, and hides the time of its loads anyway.
+    if program.term_cost >= 7 * totals:
+        cells //= 2 if program.term_cost < 25 else 4
+    max_vectors = 2 if target.registers == 16 else 4
+    fitting = (tile for tile in _TILES if tile.rows * tile.vectors <= cells and tile.vectors <= max_vectors)
+    return next(fitting, Tile(1, 1))
 
 
-def _reduce_all(layout: Across, program: Program, cells: list[Cell]) -> None:
-    for stage in stages(program.outputs):
-        layout.reduce(stage, cells)
+class AllPairs:
+    """Writes the kernel for every row of x against every row of y.
 
+    It takes a block of y at a time, which stays in the cache. Against that it takes a block of x, a tile at a time.
+    """
 
-class Grid:
-    """Every row of x against every row of y, a strip of y at a time so that it stays in the cache."""
-
-    def __init__(self, frame: Frame, sink: sinks.Sink, tile: Tile) -> None:
-        self.frame, self.sink, self.tile, self.code = frame, sink, tile, frame.code
-        self.lanes = 1 if frame.along else frame.vector
-        self.columns = tile.cells * self.lanes
+    def __init__(self, kernel: KernelBuilder, sink: Sink, tile: Tile) -> None:
+        self.kernel = kernel
+        self.code = kernel.code
+        self.sink = sink
+        self.tile = tile
+        self.reads_in_place = kernel.layout_type.has_one_pair  # else rows of y are transposed into panels
+        self.pairs_per_cell = 1 if self.reads_in_place else kernel.lanes
+        self.tile_width = tile.vectors * self.pairs_per_cell
 
     def write(self) -> Compiled:
-        code, step = self.code, self.frame.step
-        upper = (step.mirrored != 0) | (self.sink is sinks.condensed)
-        for batch in self.frame.batches():
-            self.batch, self.x, self.y, self.layout = batch
-            for self.start in code.range(step.j0, step.j1, step.strip):
-                self.end = (self.start + step.strip).at_most(step.j1)
-                self.load_strip()
-                for band in code.range(step.i0, upper.select(step.i1.at_most(self.end), step.i1), BAND):
-                    band_end = (band + BAND).at_most(step.i1)
-                    skipped = upper.select((band - self.start).at_least(0) // self.columns * self.columns, 0)
-                    for i in code.range(band, band_end, self.tile.rows):
-                        for j in code.range(self.start + skipped, self.end, self.columns):
-                            self.run_tile(i, band_end, j)
-                    if self.sink is sinks.matrix:
-                        self.mirror(band, band_end)
-                self.release_strip()
-        return Compiled(code, self.frame.target)
+        step, block_rows = self.kernel.step, self.kernel.scratch.y_block_rows
+        for batch in self.kernel.batches():
+            self.batch = batch
+            for y_start in self.code.range(step.y_start, step.y_stop, block_rows):
+                self.y_start = y_start
+                self.y_stop = (y_start + block_rows).at_most(step.y_stop)
+                self.load_y_block()
+                self._against_y_block()
+                self.release_y_block()
+        return self.kernel.compile()
 
-    def load_strip(self) -> None:
-        if not self.frame.along:
-            for j in self.code.range(self.start, self.end, self.columns):
-                self.frame.fill(
-                    self.frame.panel(self.y, j - self.start, self.columns), self.y, j, self.end, self.frame.step.y_index
-                )
+    def _against_y_block(self) -> None:
+        code, step = self.code, self.kernel.step
+        upper_half_only = (step.mirrors != 0) | isinstance(self.sink, CondensedSink)
+        last_x = upper_half_only.select(step.x_stop.at_most(self.y_stop), step.x_stop)
+        for x_start in code.range(step.x_start, last_x, X_BLOCK_ROWS):
+            x_stop = (x_start + X_BLOCK_ROWS).at_most(step.x_stop)
+            below_diagonal = (x_start - self.y_start).at_least(0) // self.tile_width * self.tile_width
+            first_y = self.y_start + upper_half_only.select(below_diagonal, 0)
+            for i in code.range(x_start, x_stop, self.tile.rows):
+                for j in code.range(first_y, self.y_stop, self.tile_width):
+                    self._finish_tile(i, x_stop, j, self._reduce_tile(i, x_stop, j))
+            if isinstance(self.sink, MatrixSink):
+                self._mirror(x_start, x_stop)
 
-    def release_strip(self) -> None:
+    def load_y_block(self) -> None:
+        if not self.reads_in_place:
+            for j in self.code.range(self.y_start, self.y_stop, self.tile_width):
+                self.kernel.fill_panel(self.y_rows(j, 0), self.batch.y, j, self.y_stop, self.kernel.job.y_index)
+
+    def release_y_block(self) -> None:
         pass
 
-    def finished(self, cell: Cell, i: Value, j: Value) -> Value:
-        return self.layout.value(self.frame.program.outputs[0], cell).to(self.frame.real)
+    def y_rows(self, j: Value, vector: Any) -> Any:
+        """The rows of y in one vector of the tile that starts at row j."""
+        if self.reads_in_place:
+            return self.batch.y.row((j + vector).at_most(self.y_stop - 1))
+        return self.kernel.panel(self.batch.y, j - self.y_start, self.tile_width, vector)
 
-    def y_rows(self, j: Value, part: Any) -> Any:
-        if self.frame.along:
-            return self.y.row((j + part).at_most(self.end - 1))
-        return self.frame.panel(self.y, j - self.start, self.columns, part)
+    def finished(self, cell: Cell, j: Value) -> Value:
+        return self.batch.layout.output(cell)
 
-    def run_tile(self, i: Value, i_end: Value, j: Value) -> None:
-        """Reduce in registers, with the last row standing in for any past the edge. Then finish in a loop."""
-        code, program, (height, breadth) = self.code, self.frame.program, self.tile
-        xs = [self.x.row((i + r).at_most(i_end - 1)) for r in range(height)]
-        ys = [self.y_rows(j, part) for part in range(breadth)]
-        cells = [Cell(x, y, {}) for x in xs for y in ys]
-        _reduce_all(self.layout, program, cells)
-        stash = {n: code.array(self.frame.real, len(cells) * self.lanes) for s in stages(program.outputs) for n in s}
-        for place, cell in enumerate(cells):
-            for n, array in stash.items():
-                (array + place * self.lanes).store(cell.known[n])
-        for r in code.range(0, (i_end - i).at_most(height)):
-            take, x = self.sink(self.frame, self.batch, i + r), self.x.row(i + r)
+    def _reduce_tile(self, i: Value, x_stop: Value, j: Value) -> dict[Node, Pointer]:
+        """Reduce in registers, with the last row standing in for any past the edge. The totals go to the stack."""
+        x_rows = [self.batch.x.row((i + r).at_most(x_stop - 1)) for r in range(self.tile.rows)]
+        y_rows = [self.y_rows(j, vector) for vector in range(self.tile.vectors)]
+        cells = [Cell(x, y, {}) for x in x_rows for y in y_rows]
+        self.batch.layout.reduce_all(cells)
+        totals = {}
+        for reduction in self.kernel.program.reductions:
+            totals[reduction] = self.code.array(self.kernel.compute_type, len(cells) * self.pairs_per_cell)
+            for place, cell in enumerate(cells):
+                (totals[reduction] + place * self.pairs_per_cell).store(cell.known[reduction])
+        return totals
 
-            def cell_at(part: Any, r: Value = r, x: Any = x) -> Cell:
-                known = {n: (array + (r * breadth + part) * self.lanes).load(self.lanes) for n, array in stash.items()}
-                return Cell(x, self.y_rows(j, part), known)
+    def _finish_tile(self, i: Value, x_stop: Value, j: Value, totals: dict[Node, Pointer]) -> None:
+        """In loops, so that the finish and its slow path are compiled only once."""
+        code, lanes = self.code, self.pairs_per_cell
 
-            with self.worth_finishing(i + r, cell_at):
-                for part in code.range(0, ((self.end - j + self.lanes - 1) // self.lanes).at_most(breadth)):
-                    column = j + part * self.lanes
-                    take(column, self.end, self.finished(cell_at(part), i + r, column))
+        def cell_at(r: Value, vector: Any) -> Cell:
+            place = (r * self.tile.vectors + vector) * lanes
+            known = {reduction: (array + place).load(lanes) for reduction, array in totals.items()}
+            return Cell(self.batch.x.row(i + r), self.y_rows(j, vector), known)
 
-    def worth_finishing(self, i: Value, cell_at: Callable[[int], Cell]) -> AbstractContextManager[None]:
+        vector_count = ((self.y_stop - j + lanes - 1) // lanes).at_most(self.tile.vectors)
+        for r in code.range(0, (x_stop - i).at_most(self.tile.rows)):
+            with self._if_any_may_be_kept(i + r, partial(cell_at, r)):
+                for vector in code.range(0, vector_count):
+                    first = j + vector * lanes
+                    values = self.finished(cell_at(r, vector), first)
+                    self.sink.store(self.kernel, self.batch, i + r, first, self.y_stop, values)
+
+    def _if_any_may_be_kept(self, i: Value, cell_at: Callable[[int], Cell]) -> AbstractContextManager[None]:
         """In a search, one quick test dismisses most rows of a tile."""
-        outputs = self.frame.program.outputs
-        if self.sink not in sinks.BOUNDS or self.frame.along or len(outputs) > 1:
+        if self.kernel.layout_type is not Layout:
             return nullcontext()
-        bound = sinks.BOUNDS[self.sink](self.frame, self.batch, i)
-        flags = (self.may_be_within(outputs[0], bound, cell_at(part)) for part in range(self.tile.cells))
-        return self.code.when(reduce(operator.or_, flags).any(), rare=True)
+        bound = self.sink.bound(self.kernel, self.batch, i)
+        if bound is None:
+            return nullcontext()
+        output = self.kernel.program.outputs[0]
+        masks = (self._may_be_within(output, bound, cell_at(vector)) for vector in range(self.tile.vectors))
+        return self.code.when(reduce(operator.or_, masks).any(), rare=True)
 
-    def may_be_within(self, n: Node, bound: Value, cell: Cell) -> Value:
+    def _may_be_within(self, n: Node, bound: Value, cell: Cell) -> Value:
+        layout = self.batch.layout
         if n.op == "repair":
-            return self.layout.value(n.args[0], cell) | self.may_be_within(n.args[2], bound, cell)
-        if n.op == "sqrt":  # several squares share a root
-            return self.may_be_within(n.args[0], bound * bound * (1 + 1e-6) + 1e-37, cell)
-        return self.layout.value(n, cell).to(self.frame.real) <= bound
+            needs_fallback, _, fast_path = n.args
+            return layout.value(needs_fallback, cell) | self._may_be_within(fast_path, bound, cell)
+        if n.op == "sqrt":  # the bound is widened, since several squares share a root
+            return self._may_be_within(n.args[0], bound * bound * (1 + 1e-6) + 1e-37, cell)
+        return layout.value(n, cell).to(layout.compute_type) <= bound
 
-    def mirror(self, band: Value, band_end: Value) -> None:
-        step, first = self.frame.step, self.start.at_least(band_end)
-        with self.code.when((step.mirrored != 0) & (first < self.end)):
-            out, rows = self.frame.reals(step.out) + self.batch * step.batch_stride, band_end - band
-            source, image = out + (band * step.stride + first), out + (first * step.stride + band)
-            self.frame.transpose(source, None, image, rows, rows, self.end - first, step.stride, step.stride)
+    def _mirror(self, x_start: Value, x_stop: Value) -> None:
+        """Copy what this block of x has just given above the diagonal to its place below."""
+        step = self.kernel.step
+        first_y = self.y_start.at_least(x_stop)
+        with self.code.when((step.mirrors != 0) & (first_y < self.y_stop)):
+            out = self.kernel.floats(step.out) + self.batch.number * step.out_batch_stride
+            self.kernel.transpose(
+                out + (x_start * step.out_row_stride + first_y),
+                out + (first_y * step.out_row_stride + x_start),
+                rows=x_stop - x_start,
+                padded_rows=x_stop - x_start,
+                columns=self.y_stop - first_y,
+                source_stride=step.out_row_stride,
+                out_stride=step.out_row_stride,
+            )
 
 
-@lru_cache(maxsize=1024)
-def grid(
-    loops: type[Grid], program: Program, sink: sinks.Sink, tile: Tile, kind: type[Across], target: Target
+@lru_cache(maxsize=_KEPT_KERNELS)
+def all_pairs(
+    writer: type[AllPairs], program: Program, sink: Sink, tile: Tile, layout_type: type[Layout], target: Target
 ) -> Compiled:
-    return loops(Frame(program, kind, target), sink, tile).write()
+    return writer(KernelBuilder(program, layout_type, target), sink, tile).write()
 
 
-@lru_cache(maxsize=1024)
-def pairs(program: Program, kind: type[Across], target: Target) -> Compiled:
-    """Listed rows of x against listed rows of y, with the very arithmetic of `grid`."""
-    frame = Frame(program, kind, target)
-    step = frame.step
-    for batch, x, y, layout in frame.batches():
-        take = sinks.matrix(frame, batch, frame.code.index(0))
-        for p in frame.code.range(step.i0, step.i1, layout.lanes):
-            if frame.along:
-                cell = Cell(x.row(frame.listed(step.x_index, p)), y.row(frame.listed(step.y_index, p)), {})
+@lru_cache(maxsize=_KEPT_KERNELS)
+def listed_pairs(program: Program, layout_type: type[Layout], target: Target) -> Compiled:
+    """Listed rows of x against listed rows of y, with the very arithmetic of `all_pairs`."""
+    kernel = KernelBuilder(program, layout_type, target)
+    job, step, lanes = kernel.job, kernel.step, kernel.lanes
+    for batch in kernel.batches():
+        for p in kernel.code.range(step.x_start, step.x_stop, batch.layout.pairs_per_cell):
+            if layout_type.has_one_pair:
+                x = batch.x.row(kernel.listed_row(job.x_index, p))
+                y = batch.y.row(kernel.listed_row(job.y_index, p))
             else:
-                cell = Cell(frame.panel(x, 0, frame.vector), frame.panel(y, frame.vector, frame.vector), {})
-                frame.fill(cell.x, x, p, step.i1, step.x_index)
-                frame.fill(cell.y, y, p, step.i1, step.y_index)
-            _reduce_all(layout, program, [cell])
-            take(p, step.i1, layout.value(program.outputs[0], cell).to(frame.real))
-    return Compiled(frame.code, target)
+                x = kernel.panel(batch.x, 0, lanes)
+                y = kernel.panel(batch.y, lanes, lanes)
+                kernel.fill_panel(x, batch.x, p, step.x_stop, job.x_index)
+                kernel.fill_panel(y, batch.y, p, step.x_stop, job.y_index)
+            cell = Cell(x, y, {})
+            batch.layout.reduce_all([cell])
+            MatrixSink().store(kernel, batch, kernel.code.index(0), p, step.x_stop, batch.layout.output(cell))
+    return kernel.compile()
 
 
-@lru_cache(maxsize=1024)
-def rows(program: Program, stored: str, kind: type[Across], target: Target) -> Compiled:
-    """Map each row of x. An output per attribute goes to `out` in the dtype `stored`; the others are notes."""
-    frame = Frame(program, kind, target)
-    code, step = frame.code, frame.step
-    wide, notes = ([n for n in program.outputs if n.wide == is_wide] for is_wide in (True, False))
-    for batch, x, _, layout in frame.batches():
-        for i in code.range(step.i0, step.i1):
-            row, place = x.row(frame.listed(step.x_index, i)), batch * step.batch_stride + i
+@lru_cache(maxsize=_KEPT_KERNELS)
+def single_rows(program: Program, out_dtype: str, layout_type: type[Layout], target: Target) -> Compiled:
+    """Maps each row of x. An output per column goes to `out`, and the others to `out_stats`."""
+    kernel = KernelBuilder(program, layout_type, target)
+    code, step = kernel.code, kernel.step
+    stats = [output for output in program.outputs if not output.per_column]
+    for batch in kernel.batches():
+        layout = batch.layout
+        for i in code.range(step.x_start, step.x_stop):
+            row = batch.x.row(kernel.listed_row(kernel.job.x_index, i))
             cell = Cell(row, row, {})
-            _reduce_all(layout, program, [cell])
-            for k, note in enumerate(notes):
-                (frame.reals(step.second_out) + (place * len(notes) + k)).store(layout.value(note, cell))
-            for output in wide:
-                given = {n: layout.value(n, cell).spread(layout.vector) for n in narrow_inputs(wide)}
-                out = code.pointer(step.out, KINDS[stored]) + place * step.stride
-                for k, read, mask in layout.vectors():
-                    (out + k).store(layout.value(output, cell._replace(known=dict(given)), read).to(out.kind), mask)
-    return Compiled(code, frame.target)
+            layout.reduce_all([cell])
+            place = batch.number * step.out_batch_stride + i  # in rows
+            for k, stat in enumerate(stats):
+                (kernel.floats(step.out_stats) + (place * len(stats) + k)).store(layout.value(stat, cell))
+            for output in (output for output in program.outputs if output.per_column):
+                assert isinstance(layout, ColumnsInLanes)
+                known = {n: layout.value(n, cell).broadcast(layout.lanes) for n in loop_inputs([output])}
+                out = code.pointer(step.out, LLVM_TYPES[out_dtype]) + place * step.out_row_stride
+                for column, read, mask in layout.vectors():
+                    values = layout.value(output, cell._replace(known=dict(known)), read)
+                    (out + column).store(values.to(out.kind), mask)
+    return kernel.compile()

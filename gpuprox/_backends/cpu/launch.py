@@ -4,132 +4,172 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from ctypes import c_int64
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuprox._backends.base import Job, Rows
-from gpuprox._backends.cpu import kernels, sinks, target, threads
-from gpuprox._backends.cpu.frame import Step, pack_operands, pack_step
+from gpuprox._backends.cpu import kernels, target, threads
+from gpuprox._backends.cpu.arguments import JobArguments, Step, address, aligned_bytes, pack_job, pack_step
 from gpuprox._backends.cpu.kernels import Tile
-from gpuprox._backends.cpu.lower import Across, Along
-from gpuprox._backends.cpu.schedule import LEAST_WORK, Split, split_grid, split_list
-from gpuprox._compiler.graph import term_cost
+from gpuprox._backends.cpu.lower import ColumnsInLanes, Layout
+from gpuprox._backends.cpu.schedule import MIN_STEP_WORK, X_BLOCK_ROWS, Split, split_list, split_pairs
+from gpuprox._backends.cpu.sinks import Sink
+from gpuprox._backends.cpu.target import Compiled
+from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
+from gpuprox._inputs.limits import Share
 from gpuprox._types import Array
 
-_STRIP_BYTES = 384 * 1024  # well within the second-level cache
-_WIDE_STRIP_BYTES = 2**22  # of rows that are read in place, from the last-level cache
-WIDEST_PANEL = 4096  # wider rows would not leave one panel there
-_FINISH_COST = 24
+_Y_BLOCK_BYTES = 384 * 1024  # of transposed rows: well within the second-level cache
+_IN_PLACE_Y_BLOCK_BYTES = 2**22  # of rows that are read in place, from the last-level cache
+MAX_PANEL_WIDTH = 4096  # wider rows would not leave one panel in the cache
+_FINISH_COST = 24  # of a pair, in instructions
 _ONE_BATCH = np.zeros(3, np.int64)
 
-
-def address(array: Array | None) -> int:
-    """The pointer that follows the object's header, as NumPy's C interface lays it out. `.ctypes` is far slower."""
-    return 0 if array is None else c_int64.from_address(id(array) + object.__basicsize__).value
-
-
-def aligned(size: int, zeroed: bool = True) -> np.ndarray:
-    space = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
-    return space[-address(space) % 64 :]
+RunStep = Callable[[Step], None]
 
 
 class Launch:
-    """A job's operands as kernels read them, and the measures by which its work is split."""
+    """Owns one job's arguments as kernels read them, and the choice of kernel, tile and steps for it."""
 
-    loops = kernels.Grid
-    place: Any = staticmethod(address)
+    writer = kernels.AllPairs
 
     def __init__(self, job: Job) -> None:
-        self.batch, self.target, self.real = job.batch, target.host(), np.dtype(job.program.real)
-        if self.batch:  # a range of rows is then not contiguous
+        self.target = target.host()
+        self.dtype = np.dtype(job.program.compute_dtype)
+        self.batch_shape = job.batch_shape
+        if self.batch_shape:
             job = job._replace(x=job.x.contiguous(np), y=job.y.contiguous(np))
         x, y = job.x, job.y
-        self.batches, self.n, self.m, self.width = math.prod(self.batch), x.count, y.count, x.values.shape[-1]
-        self.lanes = self.target.vector_bytes // max(self.real.itemsize, x.values.itemsize)
-        self.kind: Any = Along if self.width > WIDEST_PANEL else Across
-        self.cost: float = self.width * term_cost(job.program.outputs)
-        self.pair_work = (self.cost + _FINISH_COST) / self.lanes
-        self.row_bytes = self.width * x.values.itemsize + max(x.note_count, y.note_count) * self.real.itemsize
+        self.batches = math.prod(self.batch_shape)
+        self.n = x.count if job.x_index is None else len(job.x_index)
+        self.m = y.count if job.y_index is None else len(job.y_index)
+        self.width = x.width
+        self.row_bytes = self.width * x.values.itemsize + max(x.stat_count, y.stat_count) * self.dtype.itemsize
+        self.lanes = self.target.vector_bytes // max(self.dtype.itemsize, x.values.itemsize)
+        self.layout_type = ColumnsInLanes if self.width > MAX_PANEL_WIDTH else Layout
+        self.pair_cost: float = self.width * job.program.term_cost  # in instructions on one lane
+        self.pair_work = (self.pair_cost + _FINISH_COST) / self.lanes
+        self.y_block_rows = 0
+        self.scratch_bytes = 0
         self.bind(job)
 
+    @property
+    def pairs_per_cell(self) -> int:
+        return 1 if self.layout_type.has_one_pair else self.lanes
+
+    def rows_address(self, values: Array) -> int:
+        return address(values)
+
     def bind(self, job: Job) -> None:
-        self.job, self.owners, columns = job, job.owners() if self.batch else _ONE_BATCH, job.columns
-        x = self.place(job.x.values), address(job.x.notes), job.x.note_count, job.x.count
-        y = self.place(job.y.values), address(job.y.notes), job.y.note_count, job.y.count
-        shared = address(columns), 0 if columns is None else columns.shape[-2], address(self.owners)
-        self.operands = pack_operands((*x, *y, self.width, *shared), job.scalars)
+        self.job = job
+        self._batch_table = job.batch_table() if self.batch_shape else _ONE_BATCH
+        x, y, operands = job.x, job.y, job.column_operands
+        arguments = JobArguments(
+            x=self.rows_address(x.values),
+            x_stats=address(x.stats),
+            x_stat_count=x.stat_count,
+            x_count=x.count,
+            x_index=address(job.x_index),
+            y=self.rows_address(y.values),
+            y_stats=address(y.stats),
+            y_stat_count=y.stat_count,
+            y_count=y.count,
+            y_index=address(job.y_index),
+            width=self.width,
+            column_operands=address(operands),
+            column_operand_count=0 if operands is None else operands.shape[-2],
+            batch_table=address(self._batch_table),
+            diagonal=NO_DIAGONAL if job.diagonal is None else job.diagonal,
+        )
+        self._packed_job = pack_job(arguments, [job.scalars[name] for name in job.program.scalar_names])
 
     def choose_tile(self) -> Tile:
-        """Also sets the size of a strip, and of the scratch space that holds it."""
-        tile, lanes = kernels.largest_tile(self.job.program, self.target), self.lanes if self.kind is Across else 1
-        if self.batches * self.n * self.m * self.pair_work > LEAST_WORK / 16:  # else a second kernel cannot pay
-            if self.n < min(tile.rows, 3):
-                tile = Tile(1, tile.cells)
-            elif self.m <= lanes:
-                tile = Tile(tile.rows, 1)
-        unit, room = tile.cells * lanes, _STRIP_BYTES if tile.rows > 1 else _STRIP_BYTES // 16
-        room = min(room, self.job.limits.memory // 8) if self.kind is Across else _WIDE_STRIP_BYTES
-        self.strip = unit * max(1, min(room // (unit * self.row_bytes), -(-self.m // unit)))
-        self.scratch_bytes = self.strip * self.row_bytes if self.kind is Across else 0
+        """Also sets the size of a block of y, and of the scratch space that holds it."""
+        tile = kernels.largest_tile(self.job.program, self.target)
+        pays_for_own_kernel = self.batches * self.n * self.m * self.pair_work > MIN_STEP_WORK / 16
+        if pays_for_own_kernel and self.n < min(tile.rows, 3):
+            tile = Tile(1, tile.vectors)
+        elif pays_for_own_kernel and self.m <= self.pairs_per_cell:
+            tile = Tile(tile.rows, 1)
+
+        if self.layout_type.has_one_pair:
+            block_bytes: float = _IN_PLACE_Y_BLOCK_BYTES
+        else:
+            # One row of x reads the block only once, so it had better stay in the first-level cache.
+            block_bytes = _Y_BLOCK_BYTES if tile.rows > 1 else _Y_BLOCK_BYTES // 16
+            block_bytes = min(block_bytes, self.job.limits.bytes_for(Share.SCRATCH) / 4)
+        tile_width = tile.vectors * self.pairs_per_cell
+        tiles = min(int(block_bytes // (tile_width * self.row_bytes)), -(-self.m // tile_width))
+        self.y_block_rows = tile_width * max(1, tiles)
+        if not self.layout_type.has_one_pair:
+            self.scratch_bytes = self.y_block_rows * self.row_bytes
         return tile
 
-    def choose_grid(self, sink: sinks.Sink) -> Split:
+    def prepare_all_pairs(self, sink: Sink) -> Split:
         """Compile the kernel whose tile suits the shape, and split the work for it."""
         tile = self.choose_tile()
-        self.kernel = kernels.grid(self.loops, self.job.program, sink, tile, self.kind, self.target)
-        unit_rows, unit = kernels.BAND if self.job.mirrored else tile.rows, tile.cells * self.lanes
-        return split_grid(
-            self.batches, self.n, self.m, self.pair_work, unit_rows, unit, threads.thread_count(self.job.limits)
+        self.kernel = kernels.all_pairs(self.writer, self.job.program, sink, tile, self.layout_type, self.target)
+        x_unit = X_BLOCK_ROWS if self.job.is_symmetric else tile.rows
+        thread_count = threads.thread_count(self.job.limits)
+        return split_pairs(
+            self.batches, self.n, self.m, self.pair_work, x_unit, tile.vectors * self.lanes, thread_count
         )
 
-    def run(
-        self, tasks: list[list[Step]], perform: Callable[[Callable[[Step], None], Step], None] | None = None
-    ) -> None:
-        """Run each step with its thread's scratch space, directly or through `perform(call, step)`."""
-        spaces: dict[int, np.ndarray] = {}
+    def run(self, tasks: list[list[Step]], perform: Callable[[RunStep, Step], None] | None = None) -> None:
+        """Run each step with its thread's scratch space: directly, or through `perform(run_step, step)`."""
+        scratch_spaces: dict[int, np.ndarray] = {}
+
+        def run_step(scratch: np.ndarray, step: Step) -> None:
+            self.kernel.run(self._packed_job, pack_step(*step), address(scratch), self.y_block_rows)
 
         def work(worker: int, step: Step) -> int:
-            if worker not in spaces:
-                spaces[worker] = aligned(self.scratch_bytes, self.kind.sparse)
-
-            def call(step: Step) -> None:
-                self.kernel.run(self.operands, pack_step(*step[:-2], address(spaces[worker]), self.strip))
-
-            perform(call, step) if perform else call(step)
-            return (step.b1 - step.b0) * (step.i1 - step.i0) * max(1, step.j1 - step.j0)
+            if worker not in scratch_spaces:
+                scratch_spaces[worker] = aligned_bytes(self.scratch_bytes, zeroed=self.layout_type.is_sparse)
+            if perform:
+                perform(partial(run_step, scratch_spaces[worker]), step)
+            else:
+                run_step(scratch_spaces[worker], step)
+            rows = (step.batch_stop - step.batch_start) * (step.x_stop - step.x_start)
+            return rows * max(1, step.y_stop - step.y_start)
 
         limits = self.job.limits
-        if self.scratch_bytes * len(tasks) > limits.memory:
-            limits = limits._replace(
-                threads=min(threads.thread_count(limits), limits.memory // self.scratch_bytes or 1)
-            )
+        allowed = limits.bytes_for(Share.SCRATCH)
+        if self.scratch_bytes * len(tasks) > allowed:
+            affordable = max(1, int(allowed // self.scratch_bytes))
+            limits = limits._replace(threads=min(threads.thread_count(limits), affordable))
         threads.run(work, tasks, limits)
 
-    def map_rows(self, index: Array | None = None, into: Array | None = None) -> Rows:
-        program = self.job.program
-        wide = sum(output.wide for output in program.outputs)
-        shape = (*self.batch, self.n if index is None else len(index))
-        values = np.empty((*shape, self.width * wide), self.real) if into is None else into
-        notes = np.empty((*shape, len(program.outputs) - wide), self.real)
-        kind: Any = self.kind if self.kind.sparse else Along
-        stored = program.real if into is None else into.dtype.name
-        kernel = kernels.rows(program, stored, kind, self.target)
-        places = {"out": address(values), "second_out": address(notes), "x_index": address(index)}
-        self.run_list(kernel, shape[-1], 0, stride=values.shape[-1], batch_stride=shape[-1], **places)
-        return Rows(values, notes)
+    def _run_list(self, kernel: Compiled, **fields: int) -> None:
+        self.kernel = kernel
+        item_work = 8 * self.pair_work + 32  # a listed row is not reused, so it is bound by memory
+        steps = split_list(self.batches, self.n, item_work, threads.thread_count(self.job.limits))
+        self.run([[Step(*batches, *items, out_batch_stride=self.n, **fields)] for batches, items in steps])
 
-    def run_list(self, kernel: target.Compiled, count: int, scratch_bytes: int, **fields: int) -> None:
-        self.kernel, self.strip, self.scratch_bytes = kernel, 0, scratch_bytes
-        steps = split_list(self.batches, count, 8 * self.pair_work + 32, threads.thread_count(self.job.limits))
-        self.run([[Step(*ranges, **fields)] for ranges in steps])
+    def listed_pairs(self) -> np.ndarray:
+        out = np.empty((*self.batch_shape, self.n), self.dtype)
+        if not self.layout_type.has_one_pair:
+            self.scratch_bytes = 2 * self.lanes * self.row_bytes
+        self._run_list(kernels.listed_pairs(self.job.program, self.layout_type, self.target), out=address(out))
+        return out
+
+    def map_rows(self, out: np.ndarray | None = None) -> Rows:
+        outputs = self.job.program.outputs
+        stat_count = sum(not output.per_column for output in outputs)
+        gives_values = stat_count < len(outputs)
+        stats = np.empty((*self.batch_shape, self.n, stat_count), self.dtype)
+        if out is None:
+            out = np.empty((*self.batch_shape, self.n, self.width if gives_values else 0), self.dtype)
+        layout_type = self.layout_type if self.layout_type.is_sparse else ColumnsInLanes
+        kernel = kernels.single_rows(self.job.program, out.dtype.name, layout_type, self.target)
+        self._run_list(kernel, out=address(out), out_row_stride=out.shape[-1], out_stats=address(stats))
+        return Rows(out if gives_values else self.job.x.values, stats if stat_count else None)
 
 
-def grid_tasks(split: Split, *fields: int, **named: Any) -> list[list[Step]]:
+def tasks_of(split: Split, **fields: Any) -> list[list[Step]]:
     return [
-        [Step(*b, *i, *j, *fields, **named) for j in part]
-        for b in split.batches
-        for i in split.rows
-        for part in split.parts
+        [Step(*batches, *x_block, *y_block, **fields) for y_block in y_group]
+        for batches in split.batch_blocks
+        for x_block in split.x_blocks
+        for y_group in split.y_groups
     ]

@@ -1,17 +1,23 @@
-"""Compile the shared loops with Numba, as C functions of pointers."""
+"""Run irregular loops on the threads. Numba compiles each as a C function of pointers."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numba
+import numpy as np
 from numba.extending import intrinsic, overload, register_jitable
 
-from gpuprox._backends.cpu.target import once
+from gpuprox._backends.cpu import threads
+from gpuprox._backends.cpu.arguments import address, aligned_bytes
+from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
+from gpuprox._backends.cpu.target import compiled_once
 from gpuprox._compiler import loops
+from gpuprox._inputs.limits import Limits, Share
+from gpuprox._ranges import Block, blocks_by_work
 
 
 @intrinsic
@@ -24,22 +30,55 @@ def _offset(pointer, places):  # type: ignore[no-untyped-def]  # Numba compares 
     return lambda pointer, places: _advanced(pointer, places)
 
 
-for _name in ("lane", "first_job", "job_step", "sync", *loops.HELPERS):
-    register_jitable(forceinline=True)(getattr(loops, _name))
+@cache
+def _make_callable_from_loops(function: Callable[..., Any]) -> None:
+    register_jitable(forceinline=True)(function)
 
 
-@once
-def _function(body: Callable[..., None], kinds: tuple[str, ...]) -> Any:
-    types = (numba.types.CPointer(getattr(numba, kind[:-1])) if kind[-1] == "*" else numba.int64 for kind in kinds)
-    signature = numba.void(*types)
+def _numba_type(name: str) -> Any:
+    scalar = getattr(numba, name.removesuffix("*"))
+    return numba.types.CPointer(scalar) if name.endswith("*") else scalar
+
+
+@compiled_once
+def _compiled(loop: loops.Loop, types: tuple[str, ...]) -> Any:
+    for helper in (loops.lane, loops.first_job, loops.job_step, loops.sync, *loops.helpers_of(loop).values()):
+        _make_callable_from_loops(helper)
+    signature = numba.void(*map(_numba_type, types))
     try:
-        return numba.cfunc(signature, cache=True)(body)
-    except (RuntimeError, OSError):  # nowhere to write the cache
-        return numba.cfunc(signature)(body)
+        return numba.cfunc(signature, cache=True)(loop)
+    except (RuntimeError, OSError):  # there is nowhere to write the cache
+        return numba.cfunc(signature)(loop)
 
 
 @cache
-def compiled(body: Callable[..., None], kinds: tuple[str, ...]) -> Any:
-    kinds = (*loops.FIRST_ARGUMENTS, *kinds)
-    signature = ctypes.CFUNCTYPE(None, *(ctypes.c_void_p if kind[-1] == "*" else ctypes.c_int64 for kind in kinds))
-    return signature(_function(body, kinds).address)
+def _callable(loop: loops.Loop, types: tuple[str, ...]) -> Any:
+    """It takes addresses as integers, and releases the GIL."""
+    signature = ctypes.CFUNCTYPE(None, *(ctypes.c_void_p if name.endswith("*") else ctypes.c_int64 for name in types))
+    return signature(_compiled(loop, types).address)
+
+
+def run_loop(
+    loop: loops.Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
+) -> np.ndarray:
+    """See `LoopRunner`."""
+    run = _callable(loop, loops.argument_types(arguments))
+    own_arguments = [argument if isinstance(argument, int) else address(argument) for argument in arguments]
+    scratch_bytes = 8 * scratch_size
+    scratch_spaces: dict[int, np.ndarray] = {}
+    stop_flag = np.zeros(1, np.int64)
+
+    def work(worker: int, block: Block) -> None:
+        if worker not in scratch_spaces:
+            scratch_spaces[worker] = aligned_bytes(scratch_bytes)
+        start, stop = block
+        scratch = address(scratch_spaces[worker])
+        run(address(jobs[start:]), stop - start, scratch, scratch_size, address(stop_flag), *own_arguments)
+
+    affordable = max(1, int(limits.bytes_for(Share.SCRATCH) // scratch_bytes))
+    thread_count = min(threads.thread_count(limits), affordable)
+    job_work = jobs[:, -1]
+    steps = blocks_by_work(job_work, step_work(float(job_work.sum()), thread_count))
+    interrupt = (lambda: stop_flag.fill(1)) if job_work.max() > MAX_STEP_WORK else None
+    threads.run(work, [[step] for step in steps], limits._replace(threads=thread_count), interrupt)
+    return scratch_spaces.popitem()[1][:scratch_bytes].view(np.int64)

@@ -1,89 +1,122 @@
-"""What a kernel does with each vector of finished values."""
+"""The kernel's side of each reduction: what it does with a vector of finished values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gpuprox._backends.cpu.frame import Frame
-from gpuprox._backends.cpu.helpers import offer
+from gpuprox._backends.cpu.builder import Batch, KernelBuilder
+from gpuprox._backends.cpu.heaps import Heap
 from gpuprox._backends.cpu.ir import Value
-
-# Takes the first column, the column at which valid lanes end, and the values.
-Take = Callable[[Value, Value, Value], None]
-Sink = Callable[[Frame, Value, Value], Take]
+from gpuprox._backends.cpu.lower import Cell
+from gpuprox._compiler.graph import Node, node
 
 
-def matrix(frame: Frame, batch: Value, i: Value) -> Take:
-    row = frame.reals(frame.step.out) + (batch * frame.step.batch_stride + i * frame.step.stride)
+@dataclass(frozen=True)
+class Sink:
+    """Equal sinks share their kernels."""
 
-    def take(j: Value, end: Value, values: Value) -> None:
-        for mask in frame.code.whole_or_part(end - j, values.lanes):
+    def bound(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Value | None:
+        """In a search, the largest value that row i can still take."""
+        return None
+
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        """Take the values of row i of x against the rows of y from j. Lanes from `j_stop` on hold nothing."""
+        raise NotImplementedError
+
+
+def _flat_row(kernel: KernelBuilder, batch: Batch, i: Value) -> Value:
+    return batch.number * kernel.job.x_count + i
+
+
+def _hits(kernel: KernelBuilder, i: Value, j: Value, j_stop: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over the lanes of a mask that hold a pair which is not skipped: each lane, and its row of y."""
+    for lane in kernel.code.true_lanes(mask):
+        with kernel.code.when(j + lane < j_stop):
+            y_row = kernel.listed_row(kernel.job.y_index, j + lane)
+            with kernel.code.when(y_row != i + kernel.job.diagonal):
+                yield lane, y_row
+
+
+class MatrixSink(Sink):
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        step = kernel.step
+        row = kernel.floats(step.out) + (batch.number * step.out_batch_stride + i * step.out_row_stride)
+        for mask in kernel.code.whole_or_masked(j_stop - j, values.lanes):
             (row + j).store(values, mask)
 
-    return take
 
-
-def condensed(frame: Frame, batch: Value, i: Value) -> Take:
-    code, above = frame.code, (i * (2 * frame.job.y_count - i - 1)) >> 1
-    row = frame.reals(frame.step.out) + (batch * frame.step.batch_stride + above - i - 1)
-
-    def take(j: Value, end: Value, values: Value) -> None:
-        whole = (j > i) & (j + values.lanes <= end)
-        with code.when(whole):
+class CondensedSink(Sink):
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        code, lanes = kernel.code, values.lanes
+        pairs_above = (i * (2 * kernel.job.y_count - i - 1)) >> 1
+        row = kernel.floats(kernel.step.out) + (batch.number * kernel.step.out_batch_stride + pairs_above - i - 1)
+        is_whole = (j > i) & (j + lanes <= j_stop)
+        with code.when(is_whole):
             (row + j).store(values)
-        with code.when(~whole, rare=True):
-            (row + j).store(values, code.first(end - j, values.lanes) & ~code.first(i + 1 - j, values.lanes))
-
-    return take
+        with code.when(~is_whole, rare=True):
+            (row + j).store(values, code.first_lanes(j_stop - j, lanes) & ~code.first_lanes(i + 1 - j, lanes))
 
 
-def _found(frame: Frame, i: Value, j: Value, end: Value, hits: Value) -> Iterator[tuple[Value, Value]]:
-    """A loop over the lanes that hit, and their columns."""
-    for lane in frame.code.lanes_of(hits):
-        with frame.code.when(j + lane < end):
-            column = frame.listed(frame.step.y_index, j + lane)
-            with frame.code.when(column != i + frame.step.skip):
-                yield lane, column
+class NearestSink(Sink):
+    """`out` and `out_j` hold a heap of k entries for each row."""
+
+    def _heap(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Heap:
+        step = kernel.step
+        start = _flat_row(kernel, batch, i) * step.k
+        return Heap(kernel.floats(step.out) + start, kernel.integers(step.out_j) + start, step.k)
+
+    def bound(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Value:
+        return self._heap(kernel, batch, i).distances[0]
+
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        heap = self._heap(kernel, batch, i)
+        worst = heap.distances[0]
+        with kernel.code.when((values <= worst).any(), rare=True):
+            may_win_ties = kernel.listed_row(kernel.job.y_index, j) < heap.indices[0]
+            for lane, y_row in _hits(kernel, i, j, j_stop, (values < worst) | ((values == worst) & may_win_ties)):
+                heap.offer((values[lane], y_row))
 
 
-def nearest(frame: Frame, batch: Value, i: Value) -> Take:
-    """Keep a heap of `stride` entries for each row."""
-    k = frame.step.stride
-    start = (batch * frame.job.x_count + i) * k
-    distances = frame.reals(frame.step.out) + start
-    indices = frame.integers(frame.step.second_out) + start
+class WithinSink(Sink):
+    """Lists pairs in `out_i`, `out_j` and `out`. A `pair_count` above the capacity asks to run the step again."""
 
-    def take(j: Value, end: Value, values: Value) -> None:
-        worst = distances[0]
-        with frame.code.when((values <= worst).any(), rare=True):
-            hits = (values < worst) | ((values == worst) & (frame.listed(frame.step.y_index, j) < indices[0]))
-            for lane, column in _found(frame, i, j, end, hits):
-                offer(distances, indices, k, (values[lane], column))
+    def bound(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Value:
+        return kernel.floats(kernel.step.bounds)[_flat_row(kernel, batch, i)]
 
-    return take
-
-
-def within(frame: Frame, batch: Value, i: Value) -> Take:
-    """List the pairs within each row's bound. `second_out` holds a count, then `stride` rows and as many columns."""
-    code, capacity, row = frame.code, frame.step.stride, batch * frame.job.x_count + i
-    bound, found = BOUNDS[within](frame, batch, i), frame.integers(frame.step.second_out)
-
-    def take(j: Value, end: Value, values: Value) -> None:
-        with code.when((values <= bound).any(), rare=True):
-            hits, full = values <= bound, found[0] + values.lanes > capacity
-            with code.when(full):  # the step will be run again, with room for this count
-                found[0] = (found[0] + hits.flags().call("ctpop")).at_least(capacity + 1)
-            with code.when(~full):
-                for lane, column in _found(frame, i, j, end, hits):
-                    place = found[0]
-                    found[0], found[1 + place], found[1 + capacity + place] = place + 1, row, column
-                    frame.reals(frame.step.out)[place] = values[lane]
-
-    return take
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        code, step = kernel.code, kernel.step
+        count = kernel.integers(step.pair_count)
+        is_within = values <= self.bound(kernel, batch, i)
+        with code.when(is_within.any(), rare=True):
+            is_full = count[0] + values.lanes > step.capacity
+            with code.when(is_full):
+                count[0] = (count[0] + is_within.bitmask().call("ctpop")).at_least(step.capacity + 1)
+            with code.when(~is_full):
+                for lane, y_row in _hits(kernel, i, j, j_stop, is_within):
+                    place = count[0]
+                    count[0] = place + 1
+                    kernel.integers(step.out_i)[place] = _flat_row(kernel, batch, i)
+                    kernel.integers(step.out_j)[place] = y_row
+                    kernel.floats(step.out)[place] = values[lane]
 
 
-# For each search, the largest value that a row can still take.
-BOUNDS: dict[Sink, Callable[[Frame, Value, Value], Value]] = {
-    nearest: lambda frame, batch, i: frame.reals(frame.step.out)[(batch * frame.job.x_count + i) * frame.step.stride],
-    within: lambda frame, batch, i: frame.reals(frame.step.bounds)[batch * frame.job.x_count + i],
-}
+@dataclass(frozen=True)
+class FoldSink(Sink):
+    """`out` has the shape (rows of x, parts of the state, lanes): each lane folds its own rows of y."""
+
+    update: tuple[Node, ...]
+
+    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
+        code, lanes, parts = kernel.code, values.lanes, len(self.update)
+        places = [
+            kernel.floats(kernel.step.out) + (_flat_row(kernel, batch, i) * parts + k) * lanes for k in range(parts)
+        ]
+        state = [place.load(lanes) for place in places]
+        known = {node("state", value=k): part for k, part in enumerate(state)}
+        cell = Cell(None, None, known | {node("distance"): values})
+        skipped_lane = i + kernel.job.diagonal - j
+        is_skipped = code.first_lanes(skipped_lane + 1, lanes) & ~code.first_lanes(skipped_lane, lanes)
+        counts = code.first_lanes(j_stop - j, lanes) & ~is_skipped
+        for place, before, after in zip(places, state, self.update):
+            place.store(counts.select(batch.layout.value(after, cell), before))

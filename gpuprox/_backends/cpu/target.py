@@ -22,6 +22,8 @@ os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.releas
 
 @dataclass(frozen=True)
 class Target:
+    """A processor's name and features, as LLVM spells them."""
+
     cpu: str
     features: str
 
@@ -30,14 +32,16 @@ class Target:
 
     @cached_property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
+        if self.has("avx512f"):
+            return 64
+        return 32 if self.has("avx2") else 16
 
     @cached_property
     def registers(self) -> int:
         return 16 if self.has("sse2") and not self.has("avx512f") else 32
 
     @cached_property
-    def multiplies_bytes(self) -> bool:
+    def has_byte_dot(self) -> bool:
         return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
 
 
@@ -48,7 +52,7 @@ def host() -> Target:
     return Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
 
 
-def once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
+def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
     """Cache code that is called by address. If two threads compile it at once, both must get the copy that is kept."""
     kept: dict[tuple[Any, ...], Made] = {}
 
@@ -60,7 +64,7 @@ def once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
 
 
 class Compiled:
-    """Machine code. Calling `run` releases the GIL."""
+    """Owns the machine code of one function. Calling `run` releases the GIL."""
 
     def __init__(self, code: Code, target: Target) -> None:
         with _compiling:

@@ -10,7 +10,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
-from gpuprox._backends.base import Limits
+from gpuprox._inputs.limits import Limits
 
 Step = TypeVar("Step")
 
@@ -24,21 +24,21 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 # The most threads for work that is given no limits of its own, or that already runs side by side.
-_most = ContextVar("most", default=2**31)
+_max_threads = ContextVar("max_threads", default=2**31)
 
 
 def thread_count(limits: Limits) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(limits.threads or cores, _most.get())
+    return min(limits.threads or cores, _max_threads.get())
 
 
 @contextmanager
-def at_most(count: int) -> Iterator[None]:
-    token = _most.set(count)
+def at_most_threads(count: int) -> Iterator[None]:
+    token = _max_threads.set(count)
     try:
         yield
     finally:
-        _most.reset(token)
+        _max_threads.reset(token)
 
 
 def run(
@@ -52,7 +52,8 @@ def run(
     For long steps give `interrupt`, which makes them return early. The calling thread then only waits.
     """
     failed: list[int] = []
-    waiting, count = iter(tasks), min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
+    waiting = iter(tasks)
+    count = min(thread_count(limits), len(tasks)) if len(tasks) > 1 else 1
 
     def serve(worker: int) -> None:
         try:
@@ -61,8 +62,8 @@ def run(
                     if failed:
                         return
                     done = work(worker, step)
-                    if done and limits.advance:
-                        limits.advance(done)
+                    if done:
+                        limits.report(done)
         except BaseException:
             failed.append(worker)
             raise
@@ -71,7 +72,7 @@ def run(
         return serve(0)
     helpers = []
     try:
-        with at_most(1):
+        with at_most_threads(1):
             for worker in range(0 if interrupt else 1, count):
                 helpers.append(_pool().submit(copy_context().run, serve, worker))
             if not interrupt:

@@ -16,6 +16,7 @@ from gpuprox._types import Array
 
 # Contraction would fuse a·w − b·w, which then is not 0 when a = b.
 COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
+MAX_LAUNCH_WORK = 2e12  # instructions: about a tenth of a second, so that Ctrl-C is seen
 
 
 @lru_cache(maxsize=512)
@@ -48,20 +49,22 @@ def checked_number(number: int | None) -> int:
     return number
 
 
-class Card:
+class Device:
+    """One GPU. Call its other methods within `scope`."""
+
     def __init__(self, number: int) -> None:
-        self.device = cupy.cuda.Device(number)
+        self.number = number
 
     def scope(self) -> Any:
-        return cupy.cuda.Device(self.device.id)
+        return cupy.cuda.Device(self.number)
 
     def free_bytes(self) -> int:
         with self.scope():
             return cupy.cuda.runtime.memGetInfo()[0] + interop.pooled_bytes()
 
     def launch(self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any]) -> None:
-        """On the current stream. Arguments are arrays and 64-bit integers."""
-        kernel = _compiled(source, self.device.id)
+        """On the current stream. Arguments are CuPy arrays, 64-bit integers and packed structs."""
+        kernel = _compiled(source, self.number)
         kernel(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments))
 
     def wait(self) -> None:
@@ -73,14 +76,14 @@ class Card:
     def download(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
 
-    def uploads(self, pieces: Iterable[np.ndarray]) -> Iterator[Array]:
-        """Read and copy the next piece on another thread and stream, while the caller works on this one."""
+    def upload_each(self, blocks: Iterable[np.ndarray]) -> Iterator[Array]:
+        """Read and copy the next block on another thread and stream, while the caller works on this one."""
         stream = cupy.cuda.Stream(non_blocking=True)
 
-        def copy(piece: np.ndarray, array: Array, free: Any) -> Array:
+        def copy(block: np.ndarray, array: Array, free: Any) -> Array:
             with self.scope():
                 staged = cupyx.empty_pinned(array.shape, array.dtype)
-                staged[...] = piece
+                staged[...] = block
                 stream.wait_event(free)  # the pool may have given memory that earlier kernels still read
                 array.set(staged, stream)
                 stream.synchronize()
@@ -88,9 +91,9 @@ class Card:
 
         with ThreadPoolExecutor(1) as copier:
             pending = []
-            for piece in pieces:
-                array = cupy.empty(piece.shape, _device_dtype(piece.dtype))
-                pending.append(copier.submit(copy, piece, array, cupy.cuda.get_current_stream().record()))
+            for block in blocks:
+                array = cupy.empty(block.shape, _device_dtype(block.dtype))
+                pending.append(copier.submit(copy, block, array, cupy.cuda.get_current_stream().record()))
                 if len(pending) > 1:
                     yield pending.pop(0).result()
             yield from (future.result() for future in pending)

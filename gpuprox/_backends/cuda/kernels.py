@@ -1,224 +1,222 @@
-"""The kernels, in Python for `cupyx.jit`."""
+"""The kernels, in Python for `cupyx.jit`. Each takes the struct of `arguments.py`, and calls what `lower.py` writes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from cupyx import jit
 
-from gpuprox._backends.cuda.lower import WARP, MergeWriter, RowWriter, Writer
-from gpuprox._backends.cuda.transpile import Call, device_function, registers, source_of
-from gpuprox._compiler.graph import SUM_BLOCK, Program, term_cost
+from gpuprox._backends.cuda.arguments import fields_of
+from gpuprox._backends.cuda.lower import WARP, PairWriter, RowWriter, SparsePairWriter, TileWriter
+from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, registers, source_of
+from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
 
-THREADS = 256
-MATRIX, CONDENSED, WITHIN, PAIRED = range(4)
-_DEPTH = 16  # attributes in shared memory at a time
-_PADDING = 4  # keeps rows of shared memory aligned, and on different banks
+THREADS = 256  # in a thread block
+_THREADS_PER_SIDE = 16  # which the tiled kernel takes as a square
+_TILE_COLUMNS = 16  # in shared memory at a time: one for each thread along a side
+_PADDING = 4  # keeps the lines of shared memory aligned, and on different banks
+_KEPT_KERNELS = 512
 
-operands, claim, divide = Call("operands", "operands"), Call("claim", "int64"), Call("divide", "int64")
-begin, add_term, carry, close_sums, map_row = map(Call, ("begin", "add_term", "carry", "close_sums", "map_row"))
+begin_pass = Call("begin_pass")
+add_terms = Call("add_terms")
+compensate = Call("compensate")
+end_pass = Call("end_pass")
+map_row = Call("map_row")
+divide = Call("divide", "int64")
+next_place = Call("next_place", "int64")
 
 
 class Kernel(NamedTuple):
+    """A kernel's source, and the rows of x and of y that one thread block takes. A list has only rows of x."""
+
     source: str
-    rows: int  # of x, for each block
-    columns: int
+    x_rows: int
+    y_rows: int = 1
 
 
-def _thread_side(writer: Writer) -> int:
-    """The side of a thread's own square: the largest whose totals and terms leave registers to spare."""
-    size = writer.slots * np.dtype(writer.slot).itemsize // 4
-    if size == 1 and 0 < term_cost(writer.program.outputs) <= 6:
+# The kernel's side of each reduction: what it does with the value of a pair.
+Store = Callable[[Any, Any, Any, Any, Any], None]
+
+
+def store_in_matrix(o: Any, batch: Any, i: Any, j: Any, value: Any) -> None:
+    o.out[(batch * o.n + i) * o.m + j] = value
+    if o.mirrors != 0:
+        o.out[(batch * o.n + j) * o.m + i] = value
+
+
+def store_condensed(o: Any, batch: Any, i: Any, j: Any, value: Any) -> None:
+    if j > i:
+        pairs_above = (i * (2 * o.n - i - 1)) >> 1
+        o.out[batch * ((o.n * (o.n - 1)) >> 1) + pairs_above + j - i - 1] = value
+
+
+def store_if_within(o: Any, batch: Any, i: Any, j: Any, value: Any) -> None:
+    if value <= o.bounds[batch * o.n + i] and j != i + o.diagonal:
+        place = next_place(o.pair_count)
+        if place < o.capacity:
+            o.out_i[place] = batch * o.n + i
+            o.out_j[place] = j
+            o.out[place] = value
+
+
+def _pairs_per_thread_side(writer: TileWriter) -> int:
+    """The side of a thread's own square of pairs: the largest whose totals and terms leave registers to spare."""
+    registers_per_pair = writer.slot_count * np.dtype(writer.slot_dtype).itemsize // 4
+    if registers_per_pair == 1 and 0 < writer.program.term_cost <= 6:
         return 8
-    return 4 if size <= 4 and len(writer.stages) == 1 else 2
+    return 4 if registers_per_pair <= 4 and len(writer.program.passes) == 1 else 2
 
 
-def sink_function(sink: int) -> Any:
-    """Where a value goes. `special` says whether a matrix is mirrored, or which diagonal a search skips."""
+@lru_cache(maxsize=_KEPT_KERNELS)
+def all_pairs(program: Program, store_function: Store, compensates: bool) -> Kernel:
+    """A thread block measures a square tile of pairs, from columns of its rows that it loads to shared memory."""
+    writer = TileWriter(program, compensates)
+    arguments_type = ArgumentsType(fields_of(program))
+    in_batch = Call("in_batch", arguments_type)
+    finish = Call("finish", program.compute_dtype)
+    whole_pair = Call("whole_pair", program.compute_dtype)
+    store = device_function(store_function)
+    is_condensed = store_function is store_condensed
+    storage_type = np.dtype(program.storage_dtype).type
+    slot_type = np.dtype(writer.slot_dtype).type
+    slots = writer.slot_count
+    pass_count = len(program.passes)
 
-    def put(
-        value: Any, out: Any, found: Any, bounds: Any, batch: Any, i: Any, j: Any, n: Any, m: Any, special: Any
-    ) -> None:
-        if sink == MATRIX:
-            out[(batch * n + i) * m + j] = value
-            if special != 0:
-                out[(batch * n + j) * m + i] = value
-        elif sink == PAIRED:
-            out[j] = value
-        elif sink == CONDENSED:
-            if j > i:
-                out[batch * ((n * (n - 1)) >> 1) + ((i * (2 * n - i - 1)) >> 1) + j - i - 1] = value
-        elif value <= bounds[batch * n + i] and j != i + special:
-            place = claim(found)  # `found` holds a count, a capacity, and then pairs of row and column
-            if place < found[1]:
-                found[2 * place + 2] = batch * n + i
-                found[2 * place + 3] = j
-                out[place] = value
+    side = _pairs_per_thread_side(writer)
+    side_bits = side.bit_length() - 1
+    cell_count = side * side
+    tile_rows = _THREADS_PER_SIDE * side
+    pitch = tile_rows + _PADDING
+    run = min(side, 4)
 
-    return device_function(put)
+    def row_of_thread(thread: Any, r: Any) -> Any:
+        # A thread's rows come in runs of up to four, which it loads from shared memory as one vector.
+        return (r & -run) * _THREADS_PER_SIDE + thread * run + (r & (run - 1))
 
+    row_in_tile = device_function(row_of_thread)
 
-def parameters(program: Program, *rows: str) -> list[str]:
-    reals = f"{program.real}*"
-    return [*rows, reals, reals, "int64*", reals, "int64*", reals, *["int64"] * 5]
-
-
-@lru_cache(maxsize=512)
-def tiled(program: Program, sink: int, carries: bool) -> Kernel:
-    """A block of 16 × 16 threads measures a square of pairs, from tiles in shared memory."""
-    writer, put = Writer(program, carries), sink_function(sink)
-    word, slot = np.dtype(program.word).type, np.dtype(writer.slot).type
-    finish, whole_pair = Call("finish", program.real), Call("whole_pair", program.real)
-    own, slots, stage_count = _thread_side(writer), writer.slots, len(writer.stages)
-    side, pitch = 16 * own, 16 * own + _PADDING
-    # A thread's rows come in runs of up to four, which it loads from shared memory as one vector.
-    run, own_shift = min(own, 4), own.bit_length() - 1
-
-    def placed(thread: Any, r: Any) -> Any:
-        return (r & -run) * 16 + thread * run + (r & (run - 1))
-
-    place = device_function(placed)
-
-    def kernel(
-        x: Any, y: Any, x_notes: Any, y_notes: Any, columns: Any, scalars: Any, owners: Any,
-        out: Any, found: Any, bounds: Any, n: Any, m: Any, width: Any, first_row: Any, special: Any,
-    ) -> None:  # fmt: skip
-        top = first_row + np.int64(jit.blockIdx.y) * side
-        left = np.int64(jit.blockIdx.x) * side
-        if left < top and (sink == CONDENSED or (sink == MATRIX and special != 0)):
+    def kernel(arguments: Any) -> None:
+        top = arguments.first_row + np.int64(jit.blockIdx.y) * tile_rows
+        left = np.int64(jit.blockIdx.x) * tile_rows
+        if left < top and (is_condensed or arguments.mirrors != 0):
             return
-        own_batch = owners + 4 * np.int64(jit.blockIdx.z)
-        x = x + own_batch[0] * n * width
-        y = y + own_batch[1] * m * width
-        o = operands(
-            x, y, x_notes + own_batch[0] * n, y_notes + own_batch[1] * m, columns + own_batch[2], scalars, width
-        )
-        xs = jit.shared_memory(word, _DEPTH * pitch, alignment=16)
-        ys = jit.shared_memory(word, _DEPTH * pitch, alignment=16)
-        totals = registers(slot, own * own * slots)
-        a = registers(word, own)
-        b = registers(word, own)
-        tx = np.int32(jit.threadIdx.x) & 15
-        ty = np.int32(jit.threadIdx.x) >> 4
+        batch = arguments.first_batch + np.int64(jit.blockIdx.z)
+        o = in_batch(arguments, batch)
+        x_tile = jit.shared_memory(storage_type, _TILE_COLUMNS * pitch, alignment=16)
+        y_tile = jit.shared_memory(storage_type, _TILE_COLUMNS * pitch, alignment=16)
+        totals = registers(slot_type, cell_count * slots)
+        a = registers(storage_type, side)
+        b = registers(storage_type, side)
+        across = np.int32(jit.threadIdx.x) & (_THREADS_PER_SIDE - 1)
+        down = np.int32(jit.threadIdx.x) >> 4
 
-        for stage in jit.range(stage_count, unroll=True):
-            for cell in jit.range(own * own, unroll=True):
-                begin(stage, totals + cell * slots)
-            for start in range(np.int64(0), width, np.int64(_DEPTH)):
-                # Load a tile. The last row and attribute stand in for any past the edge.
-                for r in jit.range(own, unroll=True):
-                    xs[tx * pitch + ty + 16 * r] = x[min(top + ty + 16 * r, n - 1) * width + min(start + tx, width - 1)]
-                    ys[tx * pitch + ty + 16 * r] = y[
-                        min(left + ty + 16 * r, m - 1) * width + min(start + tx, width - 1)
-                    ]
-                if start != 0 and (start & (SUM_BLOCK - 1)) == 0:
-                    for cell in jit.range(own * own, unroll=True):
-                        carry(stage, totals + cell * slots)
+        for number in jit.range(pass_count, unroll=True):
+            for cell in jit.range(cell_count, unroll=True):
+                begin_pass(number, totals + cell * slots)
+            for start in range(np.int64(0), o.width, np.int64(_TILE_COLUMNS)):
+                # Load. The last row and column stand in for any past the edge.
+                column = min(start + across, o.width - 1)
+                for r in jit.range(side, unroll=True):
+                    row = down + _THREADS_PER_SIDE * r
+                    x_tile[across * pitch + row] = o.x[min(top + row, o.n - 1) * o.width + column]
+                    y_tile[across * pitch + row] = o.y[min(left + row, o.m - 1) * o.width + column]
+                if start != 0 and (start & (PLAIN_SUM_TERMS - 1)) == 0:
+                    for cell in jit.range(cell_count, unroll=True):
+                        compensate(number, totals + cell * slots)
                 jit.syncthreads()
+
                 # Accumulate.
-                for k in range(np.int32(min(width - start, np.int64(_DEPTH)))):
-                    for r in jit.range(own, unroll=True):
-                        a[r] = xs[k * pitch + place(ty, r)]
-                        b[r] = ys[k * pitch + place(tx, r)]
-                    for r in jit.range(own, unroll=True):
-                        i = min(top + place(ty, r), n - 1)
-                        for c in jit.range(own, unroll=True):
-                            j = min(left + place(tx, c), m - 1)
-                            add_term(stage, totals + (r * own + c) * slots, o, i, j, start + k, a[r], b[c])
+                for k in range(np.int32(min(o.width - start, np.int64(_TILE_COLUMNS)))):
+                    for r in jit.range(side, unroll=True):
+                        a[r] = x_tile[k * pitch + row_in_tile(down, r)]
+                        b[r] = y_tile[k * pitch + row_in_tile(across, r)]
+                    for r in jit.range(side, unroll=True):
+                        i = min(top + row_in_tile(down, r), o.n - 1)
+                        for c in jit.range(side, unroll=True):
+                            j = min(left + row_in_tile(across, c), o.m - 1)
+                            add_terms(number, totals + (r * side + c) * slots, o, i, j, start + k, a[r], b[c])
                 jit.syncthreads()
-            for cell in jit.range(own * own, unroll=True):
-                close_sums(stage, totals + cell * slots)
+            for cell in jit.range(cell_count, unroll=True):
+                end_pass(number, totals + cell * slots)
 
-        # Store. Doubtful pairs wait for a loop of their own, so that the long way round is compiled once.
-        doubt = registers(np.int32, 1)
-        doubtful = np.uint64(0)
-        for cell in jit.range(own * own, unroll=True):
-            i = top + place(ty, cell >> own_shift)
-            j = left + place(tx, cell & (own - 1))
-            if i < n and j < m:
-                doubt[0] = 0
-                value = finish(totals + cell * slots, o, i, j, doubt)
-                if doubt[0] == 0:
-                    put(value, out, found, bounds, own_batch[3], i, j, n, m, special)
+        # Store. Pairs that need a fallback wait for a loop of their own, so that the slow path is compiled once.
+        needs_fallback = registers(np.int32, 1)
+        waiting_cells = np.uint64(0)
+        for cell in jit.range(cell_count, unroll=True):
+            i = top + row_in_tile(down, cell >> side_bits)
+            j = left + row_in_tile(across, cell & (side - 1))
+            if i < o.n and j < o.m:
+                needs_fallback[0] = 0
+                value = finish(totals + cell * slots, o, i, j, needs_fallback)
+                if needs_fallback[0] == 0:
+                    store(o, batch, i, j, value)
                 else:
-                    doubtful |= np.uint64(1) << np.uint64(cell)
+                    waiting_cells |= np.uint64(1) << np.uint64(cell)
         cell = 0
-        while doubtful != np.uint64(0):
-            if (doubtful & np.uint64(1)) != np.uint64(0):
-                i = top + place(ty, cell >> own_shift)
-                j = left + place(tx, cell & (own - 1))
-                put(whole_pair(o, i, j), out, found, bounds, own_batch[3], i, j, n, m, special)
-            doubtful >>= np.uint64(1)
+        while waiting_cells != np.uint64(0):
+            if (waiting_cells & np.uint64(1)) != np.uint64(0):
+                i = top + row_in_tile(down, cell >> side_bits)
+                j = left + row_in_tile(across, cell & (side - 1))
+                store(o, batch, i, j, whole_pair(o, i, j))
+            waiting_cells >>= np.uint64(1)
             cell += 1
 
-    types = parameters(program, *[f"{program.word}*"] * 2, *[f"{program.real}*"] * 2)
-    return Kernel(source_of(kernel, types, writer.functions()), side, side)
+    return Kernel(source_of(kernel, [arguments_type], writer.source()), tile_rows, tile_rows)
 
 
-def _list_parameters(program: Program) -> list[str]:
-    words, reals = f"{program.word}*", f"{program.real}*"
-    return [words, words, *[reals] * 4, "int64*", reals, "int64*", "int64*", *["int64"] * 5]
+@lru_cache(maxsize=_KEPT_KERNELS)
+def all_sparse_pairs(program: Program, store_function: Store) -> Kernel:
+    """A thread for each pair."""
+    whole_pair = Call("whole_pair", program.compute_dtype)
+    store = device_function(store_function)
+    is_condensed = store_function is store_condensed
 
-
-@lru_cache(maxsize=512)
-def listed(program: Program, carries: bool, has_indices: bool) -> Kernel:
-    """A thread for each pair of a list. It adds terms in the order of the tiled kernel, and so gives the same bits."""
-    whole_pair = Call("whole_pair", program.real)
-
-    def kernel(
-        x: Any, y: Any, x_notes: Any, y_notes: Any, columns: Any, scalars: Any, owners: Any,
-        out: Any, x_index: Any, y_index: Any, n: Any, m: Any, width: Any, count: Any, total: Any,
-    ) -> None:  # fmt: skip
-        place = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)
-        if place < total:
-            batch = divide(place, count)
-            own_batch = owners + 4 * batch
-            i = place - batch * count
-            j = i
-            if has_indices:
-                j = y_index[i]
-                i = x_index[i]
-            o = operands(x, y, x_notes, y_notes, columns + own_batch[2], scalars, width)
-            out[place] = whole_pair(o, own_batch[0] * n + i, own_batch[1] * m + j)
-
-    return Kernel(source_of(kernel, _list_parameters(program), Writer(program, carries).functions()), THREADS, 1)
-
-
-@lru_cache(maxsize=512)
-def row_wise(program: Program) -> Kernel:
-    """A warp for each row of x, which it maps to new values or to a note."""
-
-    def kernel(
-        x: Any, y: Any, x_notes: Any, y_notes: Any, columns: Any, scalars: Any, owners: Any,
-        out: Any, x_index: Any, y_index: Any, n: Any, m: Any, width: Any, count: Any, total: Any,
-    ) -> None:  # fmt: skip
-        place = divide(np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x), np.int64(WARP))
-        if place < total:
-            own_batch = owners + 4 * divide(place, count)
-            map_row(operands(x, y, x_notes, y_notes, columns + own_batch[2], scalars, width), place, out)
-
-    source = source_of(kernel, _list_parameters(program), RowWriter(program, True).functions())
-    return Kernel(source, THREADS // WARP, 1)
-
-
-@lru_cache(maxsize=512)
-def merging(program: Program, sink: int) -> Kernel:
-    """A thread for each pair of sparse rows."""
-    put, whole_pair = sink_function(sink), Call("whole_pair", program.real)
-
-    def kernel(
-        x: Any, x_columns: Any, x_starts: Any, y: Any, y_columns: Any, y_starts: Any, columns: Any, scalars: Any,
-        owners: Any, out: Any, found: Any, bounds: Any, n: Any, m: Any, width: Any, first_row: Any, special: Any,
-    ) -> None:  # fmt: skip
+    def kernel(o: Any) -> None:
+        i = o.first_row + np.int64(jit.blockIdx.y)
         j = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)
-        i = first_row + np.int64(jit.blockIdx.y)
-        if sink == PAIRED:
-            i = j
-        if j < m and (j >= i or sink == WITHIN or (sink == MATRIX and special == 0)):
-            o = operands(x, x_columns, x_starts, y, y_columns, y_starts, columns, scalars, width)
-            put(whole_pair(o, i, j), out, found, bounds, owners[3], i, j, n, m, special)
+        if j < i and (is_condensed or o.mirrors != 0):
+            return
+        if j < o.m:
+            store(o, np.int64(0), i, j, whole_pair(o, i, j))
 
-    types = parameters(program, *[f"{program.real}*", "int64*", "int64*"] * 2)
-    return Kernel(source_of(kernel, types, MergeWriter(program, True).functions()), 1, THREADS)
+    source = source_of(kernel, [ArgumentsType(fields_of(program))], SparsePairWriter(program).source())
+    return Kernel(source, 1, THREADS)
+
+
+@lru_cache(maxsize=_KEPT_KERNELS)
+def listed_pairs(program: Program, is_sparse: bool, compensates: bool, has_indices: bool) -> Kernel:
+    """A thread for each pair of a list. It adds terms in the order of the other kernels, and gives the same bits."""
+    writer = SparsePairWriter(program) if is_sparse else PairWriter(program, compensates)
+    arguments_type = ArgumentsType(fields_of(program))
+    in_batch = Call("in_batch", arguments_type)
+    whole_pair = Call("whole_pair", program.compute_dtype)
+
+    def kernel(o: Any) -> None:
+        item = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)
+        if item < o.total_items:
+            batch = divide(item, o.batch_items)
+            place = item - batch * o.batch_items
+            if has_indices:
+                o.out[item] = whole_pair(in_batch(o, batch), o.x_index[place], o.y_index[place])
+            else:
+                o.out[item] = whole_pair(in_batch(o, batch), place, place)
+
+    return Kernel(source_of(kernel, [arguments_type], writer.source()), THREADS)
+
+
+@lru_cache(maxsize=_KEPT_KERNELS)
+def single_rows(program: Program) -> Kernel:
+    """A warp for each row of x."""
+    arguments_type = ArgumentsType(fields_of(program))
+    in_batch = Call("in_batch", arguments_type)
+
+    def kernel(o: Any) -> None:
+        item = divide(np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x), np.int64(WARP))
+        if item < o.total_items:
+            batch = divide(item, o.batch_items)
+            map_row(in_batch(o, batch), item - batch * o.batch_items, item)
+
+    return Kernel(source_of(kernel, [arguments_type], RowWriter(program).source()), THREADS // WARP)

@@ -1,4 +1,8 @@
-"""Write a program as the device functions that the kernels call."""
+"""Write a program as the device functions that the kernels call.
+
+In that code `o` is the kernel's `Arguments`, `i` and `j` are the rows of a pair, and `a` and `b` are their values in
+column `k`.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,23 @@ import math
 from collections.abc import Callable
 from itertools import count
 
-from gpuprox._compiler.graph import REDUCTIONS, SUM_BLOCK, Node, Program, narrow_inputs, stages
-from gpuprox._compiler.trace import LIBRARY
+from gpuprox._backends.cuda import arguments
+from gpuprox._backends.cuda.arguments import C_TYPES
+from gpuprox._compiler.graph import Node, loop_inputs
+from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
+from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
 
-_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
-_FORMS = {
+WARP = 32
+
+_EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
     "divide": "{0} / {1}",
     "negative": "-{0}",
     "square": "{0} * {0}",
-    "maximum": "greatest({0}, {1})",
-    "minimum": "-greatest(-{0}, -{1})",
+    "maximum": "maximum({0}, {1})",
+    "minimum": "-maximum(-{0}, -{1})",
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "equal": "{0} == {1}",
@@ -30,224 +38,274 @@ _FORMS = {
     "logical_not": "!{0}",
     "where": "{0} ? {1} : {2}",
 }
-_CALLS = {name: name for name in LIBRARY} | {"abs": "fabs", "round": "rint"}
+_FUNCTIONS = {name: name for name in C_FUNCTIONS} | {"abs": "fabs", "round": "rint"}
 _LEAVES = {
     "x": "a",
     "y": "b",
-    "column": "o.columns[{0} * o.width + k]",
-    "scalar": "o.scalars[{0}]",
+    "column": "o.column_operands[{0} * o.width + k]",
     "x_at": "o.x[i * o.width + {0}]",
     "y_at": "o.y[j * o.width + {0}]",
-    "x_note": "o.x_notes[i]",
-    "y_note": "o.y_notes[j]",
+    "x_stat": "o.x_stats[i]",
+    "y_stat": "o.y_stats[j]",
 }
-_PAIR = "const Operands &o, long long i, long long j"
-# fmax drops NaN. From sm_80 one instruction keeps it.
-_GREATEST = """
-__device__ inline real greatest(real a, real b) {
+_PAIR = "const Arguments &o, long long i, long long j"
+
+_SHARED_FUNCTIONS = """
+#define UNBOUNDED compute_t(__int_as_float(0x7f800000))
+#define NOT_A_NUMBER compute_t(__int_as_float(0x7fc00000))
+
+// fmax drops NaN. From sm_80, one instruction keeps it.
+__device__ inline compute_t maximum(compute_t a, compute_t b) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(real) == 4) {
-    float top;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(top) : "f"((float)a), "f"((float)b));
-    return top;
+  if constexpr (sizeof(compute_t) == 4) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"((float)a), "f"((float)b));
+    return larger;
   }
 #endif
   return a > b || a != a ? a : b;
-}"""
+}
 
-# CuPy's own operations take a subnormal for 0. A result must compare there as it does here.
-_FLUSHED = """
-__device__ inline real flushed(real value) {
-  return sizeof(real) == 4 && fabsf(value) < 1.17549435e-38f ? 0 : value;
-}"""
-WARP = 32
+// CuPy's own operations take a float32 subnormal for 0. A result must compare there as it does here.
+__device__ inline compute_t flushed(compute_t value) {
+  return sizeof(compute_t) == 4 && fabsf(value) < 1.17549435e-38f ? 0 : value;
+}
+
+// Compensated summation: add a run of terms to the earlier ones, and start the next with what rounding lost.
+__device__ inline void compensate_sum(compute_t &run, compute_t &earlier_runs) {
+  compute_t after = earlier_runs + run;
+  run = after - after == 0 ? run - (after - earlier_runs) : 0;
+  earlier_runs = after;
+}
+
+__device__ inline long long divide(long long a, long long b) { return a / b; }
+
+__device__ inline long long next_place(long long *count) { return atomicAdd((unsigned long long *)count, 1ull); }
+
+// The same arguments, pointing at the rows and operands of one batch.
+__device__ inline Arguments in_batch(Arguments o, long long batch) {
+  if (o.batch_table) {
+    const long long *entry = o.batch_table + 3 * batch;
+    o.x += entry[0] * o.n * o.width;
+    o.x_stats += entry[0] * o.n;
+    o.y += entry[1] * o.m * o.width;
+    o.y_stats += entry[1] * o.m;
+    o.column_operands += entry[2] * o.column_operand_count * o.width;
+  }
+  return o;
+}
+"""
 
 Known = dict[Node, str]
 
 
-class Writer:
-    """A pair's totals are `slots`: one for each reduction and, if `carries`, one more for each block-wise sum."""
+def can_lower(op: str) -> bool:
+    others = ("constant", "scalar", "repair", "sum", "max", "common_bits")
+    return op in _EXPRESSIONS or op in _FUNCTIONS or op in _LEAVES or op in others
 
-    loop = """for (long long step = 0; step < o.width; step++) {
-        long long k = step; word a = o.x[i * o.width + k], b = o.y[j * o.width + k];"""
 
-    def __init__(self, program: Program, carries: bool) -> None:
-        self.carries = carries
+class PairWriter:
+    """Owns the source of a program's functions. This one writes `whole_pair`, by which one thread measures a pair."""
+
+    # Opens a loop over the columns, which defines `step`, `k`, `a` and `b`.
+    column_loop = """for (long long step = 0; step < o.width; step++) {
+        long long k = step;
+        storage_t a = o.x[i * o.width + k], b = o.y[j * o.width + k];"""
+
+    def __init__(self, program: Program, compensates: bool = True) -> None:
         self.program = program
-        self.stages = stages(program.outputs)
-        self.lines = [""]
+        self.compensates = compensates
+        self.suffix = "f" if program.compute_dtype == "float32" else ""
         self._numbers = count()
-        self.suffix = "f" * (program.real == "float32")
-        reductions = [n for stage in self.stages for n in stage]
-        self.totals = {n: f"s[{k}]" for k, n in enumerate(reductions)}
-        sums = [n for n in reductions if carries and n.op == "sum"]
-        self.carried = {n: f"s[{len(reductions) + k}]" for k, n in enumerate(sums)}
-        self.slots = max(1, len(reductions) + len(sums))
-        self.slot = "int32" if any(n.op == "common_bits" for n in reductions) else program.real
+        self.lines = [
+            f"typedef {C_TYPES[program.compute_dtype]} compute_t;",
+            f"typedef {C_TYPES[program.storage_dtype]} storage_t;",
+            arguments.declaration(program),
+            _SHARED_FUNCTIONS,
+        ]
 
-    def define(self, kind: str, expression: str) -> str:
+    def source(self) -> str:
+        self.write_functions()
+        return "\n".join(self.lines)
+
+    def write_functions(self) -> None:
+        self.write(f"__device__ inline compute_t whole_pair({_PAIR}) {{")
+        result = self.value(self.program.outputs[0], {})
+        self.write(f"return flushed({result}); }}")
+
+    def write(self, line: str) -> None:
+        self.lines.append(line)
+
+    def define(self, c_type: str, expression: str) -> str:
         name = f"v{next(self._numbers)}"
-        self.lines.append(f"{kind} {name} = {expression};")
+        self.write(f"{c_type} {name} = {expression};")
         return name
 
     def number(self, value: float) -> str:
-        if math.isfinite(value):
-            return f"real({value!r})"
-        return "NOT_A_NUMBER" if value != value else "UNBOUNDED" if value > 0 else "(-UNBOUNDED)"
+        if math.isnan(value):
+            return "NOT_A_NUMBER"
+        if math.isinf(value):
+            return "UNBOUNDED" if value > 0 else "(-UNBOUNDED)"
+        return f"compute_t({value!r})"
 
-    def value(self, n: Node, known: Known, repairs: bool = True) -> str:
-        """Without `repairs`, a doubt is only recorded."""
+    def value(self, n: Node, known: Known, has_slow_paths: bool = True) -> str:
+        """Write what computes a node, and give its name. Without slow paths, a repair only sets `*needs_fallback`."""
         if n not in known:
-            known[n] = self._compute(n, known, repairs)
+            known[n] = self._compute(n, known, has_slow_paths)
         return known[n]
 
-    def _compute(self, n: Node, known: Known, repairs: bool) -> str:
+    def _compute(self, n: Node, known: Known, has_slow_paths: bool) -> str:
+        if not can_lower(n.op):
+            raise UnsupportedOperationError(n.op, "CUDA")
         if n.op == "constant":
             return self.number(n.value)
+        if n.op == "scalar":
+            return f"o.{arguments.scalar_field(self.program, n.value)}"
         if n.op in _LEAVES:
             return _LEAVES[n.op].format(n.value)
-        if n.op in REDUCTIONS:
-            return self.reduce(n, known)
         if n.op == "repair":
-            doubt = self.value(n.args[0], known, repairs)
-            result = self.define("real", self.value(n.args[2], known, repairs))
-            self.lines.append(f"if ({doubt}) {{")
-            self.lines.append(f"{result} = {self.value(n.args[1], dict(known))}; }}" if repairs else "*doubt = 1; }")
-            return result
-        arguments = [self.value(arg, known, repairs) for arg in n.args]
-        if not (n.flag and all(arg.op in ("x", "y") for arg in n.args)):  # codes are compared as they are
-            arguments = [text if arg.flag else f"real({text})" for arg, text in zip(n.args, arguments)]
-        text = (
-            _FORMS[n.op].format(*arguments)
-            if n.op in _FORMS
-            else f"{_CALLS[n.op]}{self.suffix}({', '.join(arguments)})"
-        )
-        return self.define("bool" if n.flag else "real", text)
+            return self._repair(n, known, has_slow_paths)
+        if n.is_reduction:
+            return self.reduce(n, known)
+        values = [self.value(arg, known, has_slow_paths) for arg in n.args]
+        compares_as_stored = n.is_boolean and all(arg.op in ("x", "y") for arg in n.args)  # codes must not be rounded
+        if not compares_as_stored:
+            values = [value if arg.is_boolean else f"compute_t({value})" for arg, value in zip(n.args, values)]
+        c_type = "bool" if n.is_boolean else "compute_t"
+        if n.op in _EXPRESSIONS:
+            return self.define(c_type, _EXPRESSIONS[n.op].format(*values))
+        return self.define(c_type, f"{_FUNCTIONS[n.op]}{self.suffix}({', '.join(values)})")
 
-    def _start(self, n: Node) -> str:
-        return self.number(-math.inf) if n.op == "max" else "0"
-
-    def add(self, n: Node, total: str, known: Known) -> None:
-        term = n.args[0]
-        if n.op == "common_bits":
-            new = f"{total} + __popc{'ll' * (self.program.word == 'int64')}(a & b)"
-        elif n.op == "max":
-            new = f"greatest({self.value(term, known)}, {total})"
-        elif term.op in ("multiply", "square"):  # fused here and nowhere else, as on the CPU
-            first, second = (self.value(factor, known) for factor in (term.args * 2)[:2])
-            new = f"fma{self.suffix}(real({first}), real({second}), {total})"
+    def _repair(self, n: Node, known: Known, has_slow_paths: bool) -> str:
+        condition, slow_path, fast_path = n.args
+        needs_fallback = self.value(condition, known, has_slow_paths)
+        result = self.define("compute_t", self.value(fast_path, known, has_slow_paths))
+        self.write(f"if ({needs_fallback}) {{")
+        if has_slow_paths:
+            slow_value = self.value(slow_path, dict(known))  # what this branch computes is not known outside it
+            self.write(f"{result} = {slow_value}; }}")
         else:
-            new = f"{total} + real({self.value(term, known)})"
-        self.lines.append(f"{total} = {new};")
+            self.write("*needs_fallback = 1; }")
+        return result
 
-    def reduce(self, n: Node, known: Known) -> str:
-        """One thread's own loop over a pair's attributes."""
-        given = {narrow: self.value(narrow, known) for narrow in narrow_inputs(n.args)}
-        total, carried = self.define("real", self._start(n)), self.define("real", "0")
-        self.lines.append(self.loop)
-        if n.op == "sum" and self.carries:
-            self.lines.append(f"if (step && step % {SUM_BLOCK} == 0) move_sum({total}, {carried});")
-        self.add(n, total, given)
-        self.lines.append("}")
-        return self.define("real", f"{total} + {carried}")
+    def add_term(self, reduction: Node, total: str, known: Known) -> None:
+        if not can_lower(reduction.op):
+            raise UnsupportedOperationError(reduction.op, "CUDA")
+        term = reduction.args[0]
+        if reduction.op == "common_bits":
+            popcount = "__popcll" if self.program.storage_dtype == "int64" else "__popc"
+            new = f"{total} + {popcount}(a & b)"
+        elif reduction.op == "max":
+            new = f"maximum({self.value(term, known)}, {total})"
+        elif term.op in ("multiply", "square"):  # fused here and nowhere else, as on the CPU
+            first, second = self.value(term.args[0], known), self.value(term.args[-1], known)
+            new = f"fma{self.suffix}(compute_t({first}), compute_t({second}), {total})"
+        else:
+            new = f"{total} + compute_t({self.value(term, known)})"
+        self.write(f"{total} = {new};")
 
-    def _by_stage(self, name: str, parameters: str, write: Callable[[Node, Known], None]) -> None:
-        self.lines.append(f"__device__ inline void {name}(int stage, slot *s{parameters}) {{")
-        for number, stage in enumerate(self.stages):
-            self.lines.append(f"if (stage == {number}) {{")
-            known = dict(self.totals)
-            for n in stage:
-                write(n, known)
-            self.lines.append("}")
-        self.lines.append("}")
-
-    def preamble(self) -> list[str]:
-        real, word = _TYPES[self.program.real], _TYPES[self.program.word]
-        return [
-            f"typedef {real} real; typedef {word} word; typedef {_TYPES[self.slot]} slot;",
-            "#define UNBOUNDED real(__int_as_float(0x7f800000))",
-            "#define NOT_A_NUMBER real(__int_as_float(0x7fc00000))",
-            _GREATEST,
-            _FLUSHED,
-            "__device__ inline long long divide(long long a, long long b) { return a / b; }",
-            "__device__ inline void move_sum(real &block, real &carried) { real after = carried + block;",
-            f"block = fabs{self.suffix}(after) < UNBOUNDED ? block - (after - carried) : 0; carried = after; }}",
-            "__device__ inline long long claim(long long *n) { return atomicAdd((unsigned long long *)n, 1ull); }",
-        ]
-
-    def declare_operands(self) -> None:
-        say = self.lines.append
-        say("struct Operands { word *x, *y; real *x_notes, *y_notes, *columns, *scalars; long long width; };")
-        say(
-            "__device__ inline Operands operands(word *x, word *y, real *p, real *q, real *c, real *s, long long width)"
-        )
-        say("{ return {x, y, p, q, c, s, width}; }")
-
-    def functions(self) -> str:
-        say, output = self.lines.append, self.program.outputs[0]
-        self.lines += self.preamble()
-        self.declare_operands()
-        carried, totals = self.carried, self.totals
-        self._by_stage(
-            "begin", "", lambda n, _: say(f"{totals[n]} = {carried[n] + ' = 0' if n in carried else self._start(n)};")
-        )
-        self._by_stage("carry", "", lambda n, _: say(f"move_sum({totals[n]}, {carried[n]});" if n in carried else ""))
-        self._by_stage("close_sums", "", lambda n, _: say(f"{totals[n]} += {carried[n]};" if n in carried else ""))
-        self._by_stage(
-            "add_term", f", {_PAIR}, long long k, word a, word b", lambda n, known: self.add(n, totals[n], known)
-        )
-        say(f"__device__ inline real finish(slot *s, {_PAIR}, int *doubt) {{")
-        say(f"return flushed({self.value(output, dict(totals), repairs=False)}); }}")
-        self.whole_pair()
-        return "\n".join(self.lines)
-
-    def whole_pair(self) -> None:
-        self.lines.append(f"__device__ inline real whole_pair({_PAIR}) {{")
-        self.lines.append(f"return flushed({self.value(self.program.outputs[0], {})}); }}")
+    def reduce(self, reduction: Node, known: Known) -> str:
+        """One thread's own loop over a pair's columns."""
+        known_before = {n: self.value(n, known) for n in loop_inputs(reduction.args)}
+        total = self.define("compute_t", self.number(IDENTITIES[reduction.op]))
+        earlier_runs = self.define("compute_t", "0")
+        self.write(self.column_loop)
+        if reduction.op == "sum" and self.compensates:
+            self.write(f"if (step && step % {PLAIN_SUM_TERMS} == 0) compensate_sum({total}, {earlier_runs});")
+        self.add_term(reduction, total, known_before)
+        self.write("}")
+        return self.define("compute_t", f"{total} + {earlier_runs}")
 
 
-class RowWriter(Writer):
-    """For one row, whose attributes the lanes of a warp share."""
+class SparsePairWriter(PairWriter):
+    """The loop merges two sparse rows, and so visits each column that either stores."""
 
-    loop = f"""for (long long step = 0, k = threadIdx.x % {WARP}; k < o.width; step++, k += {WARP}) {{
-        word a = o.x[i * o.width + k], b = a;"""
+    column_loop = """for (long long step = 0, p = o.x_indptr[i], q = o.y_indptr[j]; ; step++) {
+        long long x_column = p < o.x_indptr[i + 1] ? o.x_indices[p] : o.width;
+        long long y_column = q < o.y_indptr[j + 1] ? o.y_indices[q] : o.width;
+        long long k = min(x_column, y_column);
+        if (k == o.width) break;
+        storage_t a = x_column == k ? o.x[p++] : 0, b = y_column == k ? o.y[q++] : 0;"""
 
-    def reduce(self, n: Node, known: Known) -> str:
-        total = super().reduce(n, known)
-        other = f"__shfl_xor_sync(0xffffffff, {total}, distance)"
-        merged = f"greatest({total}, {other})" if n.op == "max" else f"{total} + {other}"
-        self.lines.append(f"for (int distance = {WARP // 2}; distance; distance /= 2) {total} = {merged};")
+
+class RowWriter(PairWriter):
+    """Writes `map_row`, by which a warp maps one row to new values or to a statistic. Its lanes share the columns."""
+
+    column_loop = f"""for (long long step = 0, k = threadIdx.x % {WARP}; k < o.width; step++, k += {WARP}) {{
+        storage_t a = o.x[i * o.width + k], b = a;"""
+
+    def reduce(self, reduction: Node, known: Known) -> str:
+        total = super().reduce(reduction, known)
+        other = f"__shfl_xor_sync(0xffffffff, {total}, lanes_apart)"
+        merged = f"maximum({total}, {other})" if reduction.op == "max" else f"{total} + {other}"
+        self.write(f"for (int lanes_apart = {WARP // 2}; lanes_apart; lanes_apart /= 2) {total} = {merged};")
         return total
 
-    def functions(self) -> str:
-        output, known = self.program.outputs[0], {}  # type: ignore[var-annotated]
-        self.lines += self.preamble()
-        self.declare_operands()
-        self.lines.append("__device__ inline void map_row(const Operands &o, long long i, real *out) {")
-        if output.wide:
-            for narrow in narrow_inputs([output]):
-                self.value(narrow, known)
-            self.lines.append(self.loop)
-            self.lines.append(f"out[i * o.width + k] = {self.value(output, known)}; }} }}")
+    def write_functions(self) -> None:
+        (output,) = self.program.outputs
+        known: Known = {}
+        self.write("__device__ inline void map_row(const Arguments &o, long long i, long long out_row) {")
+        if output.per_column:
+            for n in loop_inputs([output]):
+                self.value(n, known)
+            self.write(self.column_loop)
+            result = self.value(output, known)
+            self.write(f"o.out[out_row * o.width + k] = {result}; }} }}")
         else:
-            self.lines.append(f"if (threadIdx.x % {WARP} == 0) out[i] = {self.value(output, known)}; }}")
-        return "\n".join(self.lines)
+            result = self.value(output, known)
+            self.write(f"if (threadIdx.x % {WARP} == 0) o.out[out_row] = {result}; }}")
 
 
-class MergeWriter(Writer):
-    """For sparse rows: the loop visits each column that either stores."""
+class TileWriter(PairWriter):
+    """Also writes the steps of the tiled kernel, which keeps each pair's totals in an array `s` of registers.
 
-    loop = """for (long long step = 0, p = o.x_starts[i], q = o.y_starts[j]; ; step++) {
-        long long left = p < o.x_starts[i + 1] ? o.x_columns[p] : o.width;
-        long long right = q < o.y_starts[j + 1] ? o.y_columns[q] : o.width, k = min(left, right);
-        if (k == o.width) break;
-        word a = left == k ? o.x[p++] : 0, b = right == k ? o.y[q++] : 0;"""
+    A pair has a slot there for each reduction and, if sums are compensated, one more for each sum's earlier runs.
+    """
 
-    def functions(self) -> str:
-        rows = "real *x; long long *x_columns; long long *x_starts; real *y; long long *y_columns; long long *y_starts"
-        fields = f"{rows}; real *columns; real *scalars; long long width".split("; ")
-        names = ", ".join(field.split()[-1].lstrip("*") for field in fields)
-        self.lines += [*self.preamble(), f"struct Operands {{ {'; '.join(fields)}; }};"]
-        self.lines.append(f"__device__ inline Operands operands({', '.join(fields)}) {{ return {{{names}}}; }}")
-        self.whole_pair()
-        return "\n".join(self.lines)
+    def __init__(self, program: Program, compensates: bool) -> None:
+        super().__init__(program, compensates)
+        reductions = program.reductions
+        compensated = [reduction for reduction in reductions if compensates and reduction.op == "sum"]
+        self.totals = {reduction: f"s[{k}]" for k, reduction in enumerate(reductions)}
+        self.earlier_runs = {reduction: f"s[{len(reductions) + k}]" for k, reduction in enumerate(compensated)}
+        self.slot_count = max(1, len(reductions) + len(compensated))
+        counts_bits = any(reduction.op == "common_bits" for reduction in reductions)
+        self.slot_dtype = "int32" if counts_bits else program.compute_dtype
+
+    def _write_step(self, name: str, parameters: str, write_reduction: Callable[[Node, Known], None]) -> None:
+        """A function that does one step for each reduction of a pass."""
+        self.write(f"__device__ inline void {name}(int pass, slot_t *s{parameters}) {{")
+        for number, reductions in enumerate(self.program.passes):
+            self.write(f"if (pass == {number}) {{")
+            known = dict(self.totals)
+            for reduction in reductions:
+                write_reduction(reduction, known)
+            self.write("}")
+        self.write("}")
+
+    def _begin(self, reduction: Node, _: Known) -> None:
+        self.write(f"{self.totals[reduction]} = {self.number(IDENTITIES[reduction.op])};")
+        if reduction in self.earlier_runs:
+            self.write(f"{self.earlier_runs[reduction]} = 0;")
+
+    def _add_term(self, reduction: Node, known: Known) -> None:
+        self.add_term(reduction, self.totals[reduction], known)
+
+    def _compensate(self, reduction: Node, _: Known) -> None:
+        if reduction in self.earlier_runs:
+            self.write(f"compensate_sum({self.totals[reduction]}, {self.earlier_runs[reduction]});")
+
+    def _end(self, reduction: Node, _: Known) -> None:
+        if reduction in self.earlier_runs:
+            self.write(f"{self.totals[reduction]} += {self.earlier_runs[reduction]};")
+
+    def write_functions(self) -> None:
+        super().write_functions()
+        self.write(f"typedef {C_TYPES[self.slot_dtype]} slot_t;")
+        self._write_step("begin_pass", "", self._begin)
+        self._write_step("add_terms", f", {_PAIR}, long long k, storage_t a, storage_t b", self._add_term)
+        self._write_step("compensate", "", self._compensate)
+        self._write_step("end_pass", "", self._end)
+        self.write(f"__device__ inline compute_t finish(slot_t *s, {_PAIR}, int *needs_fallback) {{")
+        result = self.value(self.program.outputs[0], dict(self.totals), has_slow_paths=False)
+        self.write(f"return flushed({result}); }}")

@@ -1,33 +1,48 @@
-"""All use of the private parts of `cupyx.jit`: pointers, register arrays and calls to the traced functions."""
+"""All use of the private parts of `cupyx.jit`: pointers, the struct, register arrays and calls of generated code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 from cupyx.jit import _compile, _cuda_types, _interface
 from cupyx.jit._internal_types import BuiltinFunc, Data
 
 
-class _Struct(_cuda_types.TypeBase):
+def jit_type(dtype: str) -> Any:
+    """The type of a dtype's name, with a "*" for a pointer."""
+    scalar = _cuda_types.Scalar(dtype.removesuffix("*"))
+    return _cuda_types.Ptr(scalar) if dtype.endswith("*") else scalar
+
+
+class ArgumentsType(_cuda_types.TypeBase):
+    """The struct of `arguments.py`, whose fields a kernel reads as attributes."""
+
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        self._fields = fields
+
     def __str__(self) -> str:
-        return "Operands"
+        return "Arguments"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._fields:
+            raise AttributeError(name)
+        return MethodType(lambda _, struct: Data(f"{struct.code}.{name}", jit_type(self._fields[name])), self)
 
 
 class Call(BuiltinFunc):
-    """A function of the generated source. It returns a dtype, "operands", or nothing."""
+    """A function of the generated source, and the dtype or the type that it returns, if any."""
 
-    def __init__(self, name: str, returns: str | None = None) -> None:
+    def __init__(self, name: str, returns: str | ArgumentsType | None = None) -> None:
         self.name = name
-        self.returns = (
-            _Struct() if returns == "operands" else _cuda_types.Scalar(returns) if returns else _cuda_types.void
-        )
+        self.returns = jit_type(returns) if isinstance(returns, str) else returns or _cuda_types.void
 
     def call(self, env: Any, *arguments: Any) -> Any:
         return Data(f"{self.name}({', '.join(Data.init(argument, env).code for argument in arguments)})", self.returns)
 
 
-class _Private(_cuda_types.SharedMem):
+class _LocalArray(_cuda_types.SharedMem):
     def declvar(self, name: str, init: Any) -> str:
         return f"{self.child_type} {name}[{self._size}]"
 
@@ -36,8 +51,9 @@ class _Registers(BuiltinFunc):
     """`registers(dtype, size)` is an array of one thread, which stays in registers if its indices are constant."""
 
     def call_const(self, env: Any, dtype: Any, size: int) -> Any:
-        name, item = env.get_fresh_variable_name(prefix="_own"), _cuda_types.Scalar(dtype)
-        env.decls[name] = env.locals[name] = Data(name, _Private(item, size))
+        name = env.get_fresh_variable_name(prefix="_local")
+        item = _cuda_types.Scalar(dtype)
+        env.decls[name] = env.locals[name] = Data(name, _LocalArray(item, size))
         return Data(name, _cuda_types.Ptr(item))
 
 
@@ -49,10 +65,8 @@ def device_function(function: Callable[..., Any]) -> Any:
     return _interface._JitRawKernel(function, "cuda", True)
 
 
-def source_of(kernel: Callable[..., None], parameters: Sequence[str], functions: str = "") -> str:
-    """CUDA C for a kernel, whose parameters are dtypes, with a "*" for a pointer."""
-    scalars = [_cuda_types.Scalar(name.rstrip("*")) for name in parameters]
-    types = [_cuda_types.Ptr(scalar) if name.endswith("*") else scalar for name, scalar in zip(parameters, scalars)]
-    code = _compile.transpile(kernel, ['extern "C"', "__global__"], "cuda", types, _cuda_types.void).code
+def source_of(kernel: Callable[..., None], parameter_types: Sequence[Any], functions: str) -> str:
+    """CUDA C for a kernel, after the functions that it calls."""
+    code = _compile.transpile(kernel, ['extern "C"', "__global__"], "cuda", parameter_types, _cuda_types.void).code
     # Without CuPy's headers, compiling is ten times as quick.
     return "\n".join([functions, *(line for line in code.splitlines() if not line.startswith("#include"))])

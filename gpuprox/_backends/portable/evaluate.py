@@ -4,120 +4,171 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any
 
-from gpuprox._compiler.graph import REDUCTIONS, Node, sides, walk
+import numpy as np
+
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job
+from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
+from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
 from gpuprox._types import Array
 
 # What each gives at 0, where its slope is infinite or one-sided.
-_AT_ZERO = {"sqrt": 0.0, "abs": 0.0, "log": -math.inf}
+_VALUES_AT_ZERO = {"sqrt": 0.0, "abs": 0.0, "log": -math.inf}
+
+
+def can_evaluate(op: str) -> bool:
+    """Elementwise operations are the library's own functions. It has none for words of bits or bytes."""
+    return op in ("sum", "max") or OPS[op].kind in (Kind.ELEMENTWISE, Kind.LEAF)
 
 
 class Evaluation:
-    """Attributes lie along the last axis, which values of a whole pair keep with length 1."""
+    """Owns the values of a program's nodes on one block of pairs.
 
-    def __init__(self, engine: Any, real: Any, scalars: tuple[float, ...], operands: dict[str, Array]) -> None:
-        self.engine, self.xp, self.real, self.scalars, self.operands = engine, engine.xp, real, scalars, operands
+    Columns lie along the last axis, which a value of the whole pair keeps with length 1. `operands` has the arrays that
+    leaves read: "x", "y", "x_stat", "y_stat", and "column 0" and so on.
+    """
+
+    def __init__(self, backend: Backend, job: Job, operands: dict[str, Array]) -> None:
+        self.backend = backend
+        self.xp = backend.xp
+        self.job = job
+        self.dtype = getattr(backend.xp, job.program.compute_dtype)
+        self.operands = operands
         self.known: dict[Node, Array] = {}
 
-    def number(self, value: Any) -> Array:
-        return self.xp.asarray(value, dtype=self.real, device=self.engine.device)
+    @staticmethod
+    def of_same_rows(backend: Backend, job: Job) -> Evaluation:
+        """Each row of x with the same row of y."""
+        arrays = {"x": job.x.values, "x_stat": job.x.stats, "y": job.y.values, "y_stat": job.y.stats}
+        operands = {name: array for name, array in arrays.items() if array is not None}
+        if job.column_operands is not None:
+            for k in range(job.column_operands.shape[-2]):
+                operands[f"column {k}"] = job.column_operands[..., k : k + 1, :]
+        return Evaluation(backend, job, operands)
 
-    def __call__(self, n: Node) -> Array:
+    @staticmethod
+    def of_all_pairs(backend: Backend, job: Job) -> Evaluation:
+        """Each row of x with every row of y."""
+        operands = Evaluation.of_same_rows(backend, job).operands
+        for name, array in operands.items():
+            operands[name] = backend.xp.expand_dims(array, axis=-2 if name.startswith("x") else -3)
+        return Evaluation(backend, job, operands)
+
+    def output(self) -> Array:
+        """The program's output for every pair, even if it reads only one of the rows."""
+        xp = self.xp
+        with np.errstate(all="ignore"):  # for libraries built on NumPy
+            result = xp.astype(self.value(self.job.program.outputs[0]), self.dtype, copy=False)
+        shape = np.broadcast_shapes(self.operands["x"].shape[:-1], self.operands["y"].shape[:-1])
+        if result.shape[:-1] == shape:
+            return result
+        return result + xp.zeros((*shape, 1), dtype=self.dtype, device=self.backend.device)
+
+    def value(self, n: Node) -> Array:
         if n not in self.known:
             self.known[n] = self._compute(n)
         return self.known[n]
 
+    def _number(self, value: float | Array) -> Array:
+        return self.xp.asarray(value, dtype=self.dtype, device=self.backend.device)
+
     def _compute(self, n: Node) -> Array:
         match n.op:
             case "constant":
-                return self.number(n.value)
+                return self._number(n.value)
             case "scalar":
-                return self.number(self.scalars[n.value])
+                return self._number(self.job.scalars[n.value])
             case "x" | "y":
                 return self.operands[n.op]
             case "column":
-                return self.operands[f"column{n.value}"]
-            case "x_at" | "y_at" | "x_note" | "y_note":
+                return self.operands[f"column {n.value}"]
+            case "x_at" | "y_at" | "x_stat" | "y_stat":
                 return self.operands[n.op.removesuffix("_at")][..., n.value : n.value + 1]
             case "repair":
-                doubt, careful, quick = n.args
-                return self.redone(self(doubt), careful, self(quick)) if self.engine.eager else self(quick)
-        if n.op in REDUCTIONS:
-            return self._reduced(n)
-        return self._apply(n, [self(arg) for arg in n.args])
+                needs_fallback, slow_path, fast_path = n.args
+                if not self.backend.can_read_values:
+                    return self.value(fast_path)
+                return self.repaired(self.value(needs_fallback), slow_path, self.value(fast_path))
+            case "sum":
+                return self._sum(self._terms(n.args[0]))
+            case "max":
+                return self.xp.max(self._terms(n.args[0]), axis=-1, keepdims=True)
+        return self._apply(n, [self.value(arg) for arg in n.args])
 
     def _apply(self, n: Node, arguments: list[Array]) -> Array:
         xp = self.xp
-        if not (n.flag and arguments[0].dtype == arguments[-1].dtype):  # codes are compared as they are
-            arguments = [a if a.dtype in (xp.bool, self.real) else xp.astype(a, self.real) for a in arguments]
-        function, last = getattr(xp, n.op), arguments[-1]
-        if not self.engine.gradients:
-            return function(*arguments)
-        # A `where` on both sides keeps an infinite slope out of the gradient.
-        one = self.number(1)
-        if n.op in _AT_ZERO and not (n.op == "abs" and self.engine.eager):  # PyTorch's is flat at 0 already
-            return xp.where(last == 0, self.number(_AT_ZERO[n.op]), function(xp.where(last == 0, one, last)))
-        if n.op == "multiply" and sides(n) == {"x"}:  # as when a row of zeros is divided by its norm
-            undefined = xp.isnan(function(*arguments))
-            return xp.where(undefined, math.nan * one, function(*(xp.where(undefined, one, a) for a in arguments)))
+        if not can_evaluate(n.op):
+            raise UnsupportedOperationError(n.op, "portable")
+        compares_as_stored = n.is_boolean and arguments[0].dtype == arguments[-1].dtype  # codes must not be rounded
+        if not compares_as_stored:
+            arguments = [a if a.dtype in (xp.bool, self.dtype) else xp.astype(a, self.dtype) for a in arguments]
+        if self.backend.needs_gradients:
+            return self._apply_with_finite_gradient(n, arguments)
+        return getattr(xp, n.op)(*arguments)
+
+    def _apply_with_finite_gradient(self, n: Node, arguments: list[Array]) -> Array:
+        """Where a slope is infinite or NaN, a `where` on both sides of the function keeps it out of the gradient."""
+        xp, function = self.xp, getattr(self.xp, n.op)
+        one = self._number(1)
+        first, last = arguments[0], arguments[-1]
+        is_flat_already = n.op == "abs" and self.backend.can_read_values  # as PyTorch's is at 0
+        if n.op in _VALUES_AT_ZERO and not is_flat_already:
+            return xp.where(first == 0, self._number(_VALUES_AT_ZERO[n.op]), function(xp.where(first == 0, one, first)))
+        if n.op == "multiply" and rows_read(n) == {"x"}:  # as when a row of zeros is divided by its norm
+            is_undefined = xp.isnan(first * last)
+            product = xp.where(is_undefined, one, first) * xp.where(is_undefined, one, last)
+            return xp.where(is_undefined, math.nan * one, product)
         if n.op == "pow":
-            zero = arguments[0] == 0
-            limit = xp.where(last > 0, 0 * one, xp.where(last < 0, math.inf * one, one))
-            return xp.where(zero, limit, function(xp.where(zero, one, arguments[0]), last))
+            power_of_zero = xp.where(last > 0, 0 * one, xp.where(last < 0, math.inf * one, one))
+            return xp.where(first == 0, power_of_zero, function(xp.where(first == 0, one, first), last))
         if n.op == "divide":
-            top = arguments[0]
-            limit = xp.where(top > 0, math.inf * one, xp.where(top < 0, -math.inf * one, math.nan * one))
-            return xp.where(last == 0, limit, top / xp.where(last == 0, one, last))
+            by_zero = xp.where(first > 0, math.inf * one, xp.where(first < 0, -math.inf * one, math.nan * one))
+            return xp.where(last == 0, by_zero, first / xp.where(last == 0, one, last))
         return function(*arguments)
 
-    def _terms(self, root: Node) -> Array:
-        """A value per attribute. These are the large arrays, so each is dropped after its last use."""
-        order = [n for n in walk([root], lambda n: n.args if n.wide else ()) if n.wide and n.args]
-        uses = Counter(arg for n in order for arg in n.args)
+    def _terms(self, term: Node) -> Array:
+        """A value for each column. These are the large arrays, so each is dropped after its last use."""
+        steps = [n for n in walk([term], within_column_loop) if n.per_column and n.args]
+        uses_left = Counter(arg for n in steps for arg in n.args)
         live: dict[Node, Array] = {}
-        for n in order:
-            arguments = [live[arg] if arg in live else self(arg) for arg in n.args]
-            live[n] = self._apply(n, arguments)
-            uses.subtract(n.args)
-            live = {key: value for key, value in live.items() if uses[key] or key is root}
-        return live[root] if order else self(root)
+        for n in steps:
+            live[n] = self._apply(n, [live[arg] if arg in live else self.value(arg) for arg in n.args])
+            uses_left.subtract(n.args)
+            live = {key: array for key, array in live.items() if uses_left[key] or key is term}
+        return self.xp.astype(live[term] if steps else self.value(term), self.dtype, copy=False)
 
-    def _reduced(self, n: Node) -> Array:
-        xp, terms = self.xp, self._terms(n.args[0])
-        if n.op == "common_bits":
-            shared = xp.ascontiguousarray(terms & self(n.args[1])).view(xp.uint8)
-            counts = xp.asarray([byte.bit_count() for byte in range(256)], dtype=xp.uint8, device=self.engine.device)
-            return xp.astype(xp.sum(counts[shared], axis=-1, keepdims=True), self.real)
-        terms = xp.astype(terms, self.real, copy=False)
-        if n.op == "max":
-            return xp.max(terms, axis=-1, keepdims=True)
-        if self.engine.gradients or not self.engine.eager:
-            return xp.sum(terms, axis=-1, keepdims=True)
-        # Halving is accurate in any library, and its order does not depend on the shape of the block.
-        odd = []
+    def _sum(self, terms: Array) -> Array:
+        if self.backend.needs_gradients:
+            return self.xp.sum(terms, axis=-1, keepdims=True)
+        # Adding by halves is accurate in any library, and its order does not depend on the shape of the block.
+        left_over = []
         while (width := terms.shape[-1]) > 1:
-            odd += [xp.asarray(terms[..., width - 1 :], copy=True)] * (width % 2)
-            terms = terms[..., : width // 2] + terms[..., width // 2 : width - width % 2]
-        return sum(odd, terms)
+            half = width // 2
+            if width % 2:
+                left_over.append(self.xp.asarray(terms[..., width - 1 :], copy=True))
+            terms = terms[..., :half] + terms[..., half : 2 * half]
+        return sum(left_over, terms)
 
-    def redone(self, doubt: Array, careful: Node, quick: Array) -> Array:
-        """Evaluate `careful` on the doubtful pairs alone."""
+    def repaired(self, needs_fallback: Array, slow_path: Node, fast_values: Array) -> Array:
+        """Evaluate the slow path on the pairs that need it, and on no others."""
         xp = self.xp
-        if not bool(xp.any(doubt)):
-            return quick
-        chosen = xp.broadcast_arrays(doubt, self.operands["x"][..., :1], self.operands["y"][..., :1])[0]
+        if not bool(xp.any(needs_fallback)):
+            return fast_values
+        chosen = xp.broadcast_arrays(needs_fallback, self.operands["x"][..., :1], self.operands["y"][..., :1])[0]
         places = xp.nonzero(chosen[..., 0])
 
-        def gathered(array: Array) -> Array:
-            sizes, rows = array.shape[:-1], xp.zeros_like(places[0])
+        def rows_of_chosen(array: Array) -> Array:
+            sizes = array.shape[:-1]
+            rows = xp.zeros_like(places[0])
             for size, place in zip(sizes, places[len(places) - len(sizes) :]):
-                rows = rows * size + place % size
+                rows = rows * size + place % size  # an axis of size 1 is broadcast
             return xp.take(xp.reshape(array, (-1, array.shape[-1])), rows, axis=0)
 
-        operands = {name: gathered(array) for name, array in self.operands.items()}
-        values = Evaluation(self.engine, self.real, self.scalars, operands)(careful)
-        values = xp.broadcast_to(values, (places[0].shape[0], 1))[:, 0]
-        order = xp.cumulative_sum(xp.astype(xp.reshape(chosen, (-1,)), self.engine.index))
-        spread = xp.take(values, xp.where(order > 0, order - 1, order), axis=0)
-        return xp.where(chosen, xp.reshape(spread, chosen.shape), quick)
+        operands = {name: rows_of_chosen(array) for name, array in self.operands.items()}
+        slow_values = Evaluation(self.backend, self.job, operands).value(slow_path)
+        slow_values = xp.broadcast_to(slow_values, (places[0].shape[0], 1))[:, 0]
+        # The standard has no scatter, so each pair looks up the last chosen pair up to itself.
+        counts = xp.cumulative_sum(xp.astype(xp.reshape(chosen, (-1,)), self.backend.index_dtype))
+        looked_up = xp.take(slow_values, xp.where(counts > 0, counts - 1, counts), axis=0)
+        return xp.where(chosen, xp.reshape(looked_up, chosen.shape), fast_values)

@@ -1,57 +1,55 @@
-"""Matrix products by the engine's own kernel, and totals by matrix product where differences would be too slow."""
+"""float32 totals by a float64 matrix product, whose gradient is far quicker than that of the differences."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+from functools import lru_cache
 
-from gpuprox._backends.base import Job, Limits, Rows
 from gpuprox._backends.portable.evaluate import Evaluation
-from gpuprox._compiler.graph import Node, Program, X, Y, narrow_inputs, node, sides, stages
-from gpuprox._types import Array, dtype_name
+from gpuprox._compiler.graph import Node, loop_inputs, rows_read
+from gpuprox._compiler.program import Program
+from gpuprox._types import Array
 
-# float64 has 29 bits more than float32. A squared distance below this share of the squared norms has used them up.
-_LEAST_SHARE = 1e-7
-
-
-def product(engine: Any, rows: Array, others: Array, limits: Limits) -> Array:
-    """rows @ others.mT. Unlike BLAS, this gives a row the same bits in any company."""
-    real = dtype_name(rows)
-    program = Program((node("sum", node("multiply", X, Y)),), real, real)
-    x, y = (Rows(engine.dense(array, real)) for array in (rows, others))
-    return engine.matrix(Job(program, x, y, limits=limits))
+# float64 has 29 bits more than float32. A squared distance below this share of a squared norm may have used them up.
+_MIN_SHARE_OF_NORM = 4e-7
 
 
-@cache
-def factors(program: Program) -> dict[Node, tuple[Node, Node]]:
-    """For a float32 program whose totals are all Σ f(a)·g(b) or Σ (f(a) − g(b))², the two sides of each."""
-    found = {}
-    for total in (n for stage in stages(program.outputs) for n in stage):
+@lru_cache(maxsize=256)
+def product_factors(program: Program) -> dict[Node, tuple[Node, Node]]:
+    """For a float32 program whose totals are all Σ f(a)·g(b) or Σ (f(a) − g(b))², the f and g of each total."""
+    if program.compute_dtype != "float32":
+        return {}
+    factors = {}
+    for total in program.reductions:
         term = total.args[0]
-        pair = term.args[0] if term.op == "square" else term
-        shaped = total.op == "sum" and (term.op, pair.op) in (("square", "subtract"), ("multiply", "multiply"))
-        if not shaped or [sides(arg) for arg in pair.args] != [{"x"}, {"y"}] or narrow_inputs(pair.args):
+        is_squared_difference = term.op == "square" and term.args[0].op == "subtract"
+        if total.op != "sum" or not (is_squared_difference or term.op == "multiply"):
             return {}
-        found[total] = pair.args[0], pair.args[1]
-    return found if program.real == "float32" else {}
+        of_x, of_y = term.args[0].args if is_squared_difference else term.args
+        if (rows_read(of_x), rows_read(of_y)) != ({"x"}, {"y"}) or loop_inputs([of_x, of_y]):
+            return {}
+        factors[total] = of_x, of_y
+    return factors
 
 
-def multiplied_totals(engine: Any, program: Program, value: Evaluation, room: float) -> bool:
-    """For gradients: make the totals known to an evaluation, unless more than `room` pairs need their differences."""
-    xp, known = engine.xp, {}
-    for total, (left, right) in factors(program).items():
-        x = xp.astype(value(left)[..., 0, :], xp.float64)
-        y = xp.astype(value(right)[..., 0, :, :], xp.float64)
+def compute_totals_by_products(evaluation: Evaluation, max_fallbacks: float) -> bool:
+    """Make the totals known to an evaluation of all pairs, unless too many pairs need their differences."""
+    xp = evaluation.xp
+    totals = {}
+    for total, (of_x, of_y) in product_factors(evaluation.job.program).items():
+        x = xp.astype(evaluation.value(of_x)[..., 0, :], xp.float64)
+        y = xp.astype(evaluation.value(of_y)[..., 0, :, :], xp.float64)
         if total.args[0].op == "multiply":
-            known[total] = xp.astype(x @ y.mT, value.real)[..., None]
+            totals[total] = xp.astype(x @ y.mT, evaluation.dtype)[..., None]
             continue
-        # With the norms as two more columns, one product gives the squared distances.
-        x_norm, y_norm = (xp.sum(rows**2, axis=-1, keepdims=True) for rows in (x, y))
-        wide_x = xp.concat([-2 * x, x_norm, xp.ones_like(x_norm)], axis=-1)
-        squares: Array = wide_x @ xp.concat([y, xp.ones_like(y_norm), y_norm], axis=-1).mT
-        doubt = ~(squares > 4 * _LEAST_SHARE * x_norm)[..., None]
-        if int(xp.count_nonzero(doubt)) > room:
+        # With the squared norms as two more columns, one product gives the squared distances.
+        x_norms = xp.sum(x**2, axis=-1, keepdims=True)
+        y_norms = xp.sum(y**2, axis=-1, keepdims=True)
+        x_extended = xp.concat([-2 * x, x_norms, xp.ones_like(x_norms)], axis=-1)
+        y_extended = xp.concat([y, xp.ones_like(y_norms), y_norms], axis=-1)
+        squares: Array = x_extended @ y_extended.mT
+        needs_fallback = ~(squares > _MIN_SHARE_OF_NORM * x_norms)[..., None]
+        if int(xp.count_nonzero(needs_fallback)) > max_fallbacks:
             return False
-        known[total] = value.redone(doubt, total, xp.astype(squares, value.real)[..., None])
-    value.known.update(known)
+        totals[total] = evaluation.repaired(needs_fallback, total, xp.astype(squares, evaluation.dtype)[..., None])
+    evaluation.known.update(totals)
     return True

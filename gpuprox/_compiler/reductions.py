@@ -1,0 +1,137 @@
+"""The last stage of a job: what is kept of its pairs. `backend.run(job, reduction)` gives the result named here.
+
+A `Fold` is a declaration that every backend can run. The others are native: each backend implements them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from gpuprox._compiler.graph import Node
+from gpuprox._compiler.trace import Symbolic, leaf, number_node
+from gpuprox._types import Array, Namespace
+
+Result = TypeVar("Result", covariant=True)
+State = tuple[Array, ...]
+
+
+class Reduction(Generic[Result]):
+    """In a self-join, `Nearest`, `Within` and `Fold` leave out each row's pair with itself."""
+
+    __slots__ = ()
+
+
+class Pairs(NamedTuple):
+    """A list of pairs: row `i[p]` of x and row `j[p]` of y have `values[p]`. `i` runs on through all the batches."""
+
+    i: Array
+    j: Array
+    values: Array
+
+
+class TopK(Protocol):
+    """Owns the k nearest so far of each row of x, by (distance, index). NaN is never among them."""
+
+    k: int
+
+    def add(self, pairs: Pairs) -> None: ...
+
+    def add_lists(self, distances: Array, indices: Array) -> None:
+        """Add a list for each row, as `result` gives them."""
+
+    def bounds(self) -> Array:
+        """For each row, the largest distance that could still enter."""
+
+    def result(self) -> tuple[Array, Array]:
+        """Distances and indices in order, of shape (..., n, k), with NaN in an empty place. Nothing is added after."""
+
+
+class PairCounter:
+    """Counts the pairs that a search has found, and stops it before they outgrow memory."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self._counts: list[int] = []  # several threads may append
+
+    def check(self, count: int) -> None:
+        if sum(self._counts) + count > self.limit:
+            raise MemoryError(
+                f"the search finds more than {self.limit:,.0f} pairs, which would not fit in memory: "
+                "pass max_neighbors, tighten the threshold, or search fewer rows at a time"
+            )
+
+    def add(self, count: int) -> None:
+        self.check(count)
+        self._counts.append(count)
+
+
+@dataclass(slots=True)
+class Matrix(Reduction[Array]):
+    """Every pair, of shape (..., n, m)."""
+
+    out: Array | None = None
+
+
+@dataclass(slots=True)
+class Condensed(Reduction[Array]):
+    """The pairs above the diagonal, row by row."""
+
+    out: Array | None = None
+
+
+@dataclass(slots=True)
+class Paired(Reduction[Array]):
+    """Row p of x against row p of y, for each p. With the job's `x_index` and `y_index`, the rows that they list."""
+
+
+@dataclass(slots=True)
+class Nearest(Reduction[None]):
+    """Offers every pair to `best`, which the same backend made."""
+
+    best: TopK
+
+
+@dataclass(slots=True)
+class Within(Reduction[Pairs]):
+    """The pairs whose value is at most the bound of their row of x, in no order."""
+
+    bounds: Array
+    counter: PairCounter
+
+
+@dataclass(frozen=True)
+class Fold(Reduction[State]):
+    """A reduction over the rows of y, as elementwise functions. A backend gives the state of each row of x.
+
+    Args:
+        init: The state before any pair, as a tuple of numbers. Merging it with a state changes nothing.
+        update: `(xp, state, distance)` gives the state with one more pair. It is traced like a measure's term.
+        merge: `(xp, state, other)` joins the states of two sets of pairs: of vector lanes, blocks or Dask tasks.
+        finish: `(xp, state)` gives the result.
+    """
+
+    init: tuple[float, ...]
+    update: Callable[[Any, State, Array], State]
+    merge: Callable[[Any, State, State], State]
+    finish: Callable[[Any, State], Array]
+
+    def traced_update(self, compute_dtype: str) -> tuple[Node, ...]:
+        """The new state, in terms of the leaves "state" and "distance"."""
+        state = tuple(leaf("state", k) for k in range(len(self.init)))
+        return tuple(map(number_node, self.update(Symbolic(compute_dtype), state, leaf("distance"))))
+
+    def merge_last_axis(self, xp: Namespace, state: State) -> State:
+        """Merge the states along the last axis of each array, by halves, and drop that axis."""
+        left_over: list[State] = []
+        while (length := state[0].shape[-1]) > 1:
+            half = length // 2
+            if length % 2:
+                left_over.append(tuple(array[..., length - 1 :] for array in state))
+            lower = tuple(array[..., :half] for array in state)
+            upper = tuple(array[..., half : 2 * half] for array in state)
+            state = self.merge(xp, lower, upper)
+        for other in left_over:
+            state = self.merge(xp, state, other)
+        return tuple(array[..., 0] for array in state)

@@ -1,0 +1,32 @@
+"""Two kinds of whole numbers that need care: those that no float holds, and those that only number the rows."""
+
+from __future__ import annotations
+
+import math
+
+from gpuprox._inputs.arrays import is_traced
+from gpuprox._types import Array, Namespace, dtype_name
+
+LARGEST_EXACT_INTEGER = 2**53  # in float64
+_MIN_ID_ROWS = 10  # fewer distinct, consecutive values could be chance
+
+
+def exceeds_float64(xp: Namespace, values: Array) -> bool:
+    """Whether these are integers that float64 would round. Under `jit` that cannot be told."""
+    if dtype_name(values) not in ("int64", "uint64") or not math.prod(values.shape) or is_traced(values):
+        return False
+    return max(-int(xp.min(values)), int(xp.max(values))) > LARGEST_EXACT_INTEGER
+
+
+def _span(xp: Namespace, values: Array) -> float:
+    number = float if "float" in dtype_name(values) else int  # in Python, where no integer wraps
+    return number(xp.max(values)) - number(xp.min(values))
+
+
+def numbers_the_rows(xp: Namespace, values: Array) -> bool:
+    """Whether a vector holds consecutive numbers, each once. So do the codes of text that never repeats."""
+    count = values.shape[0]
+    if count < _MIN_ID_ROWS or _span(xp, values) != count - 1:
+        return False
+    ordered = xp.sort(values, stable=False)
+    return bool(xp.all(ordered[1:] - ordered[:-1] == 1))

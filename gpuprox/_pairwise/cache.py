@@ -1,0 +1,64 @@
+"""All that is derived from a reference and kept between calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuprox._backends.job import Rows
+from gpuprox._backends.routes import Route
+from gpuprox._compiler.compose import Dtypes
+from gpuprox._inputs.door import Data
+from gpuprox._inputs.options import Request
+from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.preparation import integer_origin, to_storage
+
+
+class FittedReference:
+    """A reference on one backend and in one precision. Comparisons fill in the rest as they first need it.
+
+    `is_kept` says that it will serve many calls, so that it pays to keep what a search builds. By default the measure
+    is fitted on these rows, or on their `summary` if one is given.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        route: Route,
+        dtypes: Dtypes,
+        data: Data,
+        *,
+        is_kept: bool = False,
+        fit: Fit | None = None,
+        summary: Any = None,
+    ) -> None:
+        with route.backend.scope(request.limits.threads):
+            self.array = to_storage(request, route, dtypes, data.array)
+            self.fit = fit or Fit(request, route, dtypes, Data(self.array, data.argument, schema=data.schema), summary)
+            self.integer_origin = integer_origin(self.fit, self.array)
+        self.argument = data.argument
+        self.rows: Rows | None = None  # prepared, unless they are read in blocks
+        self.cannot_underflow: bool | None = None
+        self.search_index: dict[Any, Any] | None = {} if is_kept else None
+
+
+class ReferenceCache:
+    """Owns a reference's data, and a `FittedReference` for each backend and precision that it has been used with.
+
+    With `fitted_on`, the measure stays as that other reference fitted it.
+    """
+
+    def __init__(self, request: Request, data: Data, is_kept: bool, fitted_on: ReferenceCache | None = None) -> None:
+        self.request = request
+        self.data = data
+        self.fitted_on = fitted_on
+        self._is_kept = is_kept
+        self._fitted: dict[tuple[Route, Dtypes], FittedReference] = {}
+
+    def get(self, route: Route, dtypes: Dtypes) -> FittedReference:
+        reference = self._fitted.get((route, dtypes))
+        if reference is None:
+            fit = self.fitted_on.get(route, dtypes).fit if self.fitted_on else None
+            reference = FittedReference(self.request, route, dtypes, self.data, is_kept=self._is_kept, fit=fit)
+            if not route.backend.needs_gradients:  # a graph of gradients, or a trace, belongs to one call
+                self._fitted[route, dtypes] = reference
+        return reference

@@ -1,0 +1,156 @@
+"""From the arguments of a public function to its result: read x, choose the route, and run a collector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuprox._backends.devices import data_device
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._compiler.reductions import Fold
+from gpuprox._inputs.arrays import is_dask, is_sparse, library
+from gpuprox._inputs.door import read_data
+from gpuprox._inputs.options import Resources, read_limits, refuse_others
+from gpuprox._pairwise import matrices
+from gpuprox._pairwise.cache import ReferenceCache
+from gpuprox._pairwise.comparison import Collector, Comparison
+from gpuprox._pairwise.dtypes import choose_dtypes
+from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.folds import FoldCollector
+from gpuprox._pairwise.preparation import to_storage
+from gpuprox._types import Array, drop_axes, dtype_name
+
+
+def _dtype_of_out(out: Array, requested: str | None) -> str:
+    name = dtype_name(out)
+    if name not in ([requested] if requested else ["float32", "float64"]) or is_sparse(out):
+        raise TypeError(f"out must be a dense array of {requested or 'float32 or float64'}, got {name}")
+    if library(out) == "jax":
+        raise TypeError("out cannot be a JAX array, since those never change")
+    if isinstance(out, np.ndarray) and not (out.flags.writeable and out.dtype.isnative):
+        raise ValueError("out must be writable, and in the machine's byte order")
+    return name
+
+
+class Call:
+    """Owns the arguments of one call against a reference. `X` is None in a self-join.
+
+    Its results are in the caller's library, and lack the axis of a row that was given as a vector.
+    """
+
+    def __init__(
+        self, cache: ReferenceCache, X: Array | None, resources: Mapping[str, Any], out: Array | None = None
+    ) -> None:
+        request = cache.request
+        self.cache = cache
+        self.out = out
+        self.is_self_join = X is None
+        self.limits = request.limits
+        if resources:
+            refuse_others(resources, tuple(Resources.__annotations__), "a method of Reference")
+            self.limits = read_limits(resources, request.limits)
+        self.x = self.y = cache.data
+        if X is not None:
+            kinds = request.fit_options.get("kinds")
+            self.x = read_data(X, "X", reads=request.measure.reads, kinds=kinds, like=self.y.schema)
+            if self.x.schema and not self.y.schema and not self.x.schema.holds_own_numbers:
+                raise TypeError("Y must be a table, because X has categories or dates to match by value")
+        self.is_dask = is_dask(self.x.array) or is_dask(self.y.array)
+        if self.is_dask and out is not None:
+            raise TypeError("out does not apply to Dask arrays: store the lazy result")
+
+    def _comparison(self) -> Comparison:
+        if self.is_dask:
+            raise TypeError(
+                "between rows, Dask arrays work in cdist, similarity, knn and radius_neighbors: compute them first"
+            )
+        request = self.cache.request
+        arrays = {self.y.argument: self.y.array, self.x.argument: self.x.array}
+        if self.cache.fitted_on:
+            arrays["the fitted reference"] = self.cache.fitted_on.data.array
+        with_out = arrays if self.out is None else arrays | {"out": self.out}
+        route = choose_route(with_out, (request.w, *request.fit_options.values()), request.device)
+        if self.out is not None:
+            request = request._replace(dtype=_dtype_of_out(self.out, request.dtype))
+        dtypes = choose_dtypes(request, route, tuple(arrays.values()))
+        reference = self.cache.get(route, dtypes)
+        x = reference.array if self.x.array is self.y.array else to_storage(request, route, dtypes, self.x.array)
+        return Comparison(reference, x, self.limits, self.is_self_join)
+
+    def _dask_comparison(self) -> Any:
+        from gpuprox._pairwise.dask import DaskComparison
+
+        request = self.cache.request._replace(limits=self.limits)
+        return DaskComparison(request, None if self.is_self_join else self.x.array, self.y)
+
+    def fit(self) -> Fit:
+        return self._dask_comparison().compute_fit() if self.is_dask else self._comparison().fit
+
+    def prepare_reference(self) -> None:
+        """So that a kept reference raises and warns when it is made, and its first query is quick."""
+        if not self.is_dask:
+            comparison = self._comparison()
+            with comparison.running(0):
+                if not comparison.reads_in_blocks(comparison.y):
+                    comparison.reference_rows()
+
+    def search(self, collector: Collector) -> list[Array]:
+        if self.is_dask:
+            return list(self._dask_comparison().run(collector))
+        comparison = self._comparison()
+        return [comparison.route.from_backend(array) for array in comparison.run(collector)]
+
+    def fold(self, fold: Fold) -> Array:
+        """A value for each row of x."""
+        if self.is_dask:
+            lazy = self._dask_comparison()
+            return drop_axes(lazy.run(FoldCollector(fold, lazy.dtype)), self.x.is_vector)
+        comparison = self._comparison()
+        values = comparison.run(FoldCollector(fold, comparison.fit.dtypes.compute))
+        return drop_axes(comparison.route.from_backend(values), self.x.is_vector)
+
+    def _checked_out(self, comparison: Comparison, *sizes: int) -> Array | None:
+        if self.out is None:
+            return None
+        return matrices.checked_out(comparison, self.out, (*comparison.batch_shape, *sizes))
+
+    def _result(self, comparison: Comparison, values: Array, *is_dropped: bool) -> Array:
+        return drop_axes(comparison.route.from_backend(values), *is_dropped) if self.out is None else self.out
+
+    def matrix(self, is_similarity: bool = False) -> Array:
+        are_vectors = self.x.is_vector, self.y.is_vector
+        if self.is_dask:
+            return drop_axes(self._dask_comparison().run(matrices.MatrixCollector(is_similarity)), *are_vectors)
+        comparison = self._comparison()
+        sizes = [size for size, is_vector in zip((comparison.n, comparison.m), are_vectors) if not is_vector]
+        collector = matrices.MatrixCollector(is_similarity, self._checked_out(comparison, *sizes))
+        return self._result(comparison, comparison.run(collector), *are_vectors)
+
+    def condensed(self) -> Array:
+        comparison = self._comparison()
+        if self.x.is_vector:
+            raise ValueError("X must be a matrix of rows, got a vector: for one attribute, pass X[:, None]")
+        out = self._checked_out(comparison, comparison.n * (comparison.n - 1) // 2)
+        return self._result(comparison, comparison.run(matrices.CondensedCollector(out)))
+
+    def paired(self) -> Array:
+        comparison = self._comparison()
+        is_one_pair = self.x.is_vector and self.y.is_vector
+        sizes = [] if is_one_pair else [matrices.paired_count(comparison)]
+        return self._result(comparison, matrices.paired(comparison, self._checked_out(comparison, *sizes)), is_one_pair)
+
+    def blocks(self) -> Iterator[tuple[slice, slice, Array]]:
+        return self._each_block(self._comparison())  # made here, so that bad input raises before the first block
+
+    def _each_block(self, comparison: Comparison) -> Iterator[tuple[slice, slice, Array]]:
+        blocks = matrices.matrix_blocks(comparison)
+        while True:
+            with data_device(self.y.array), comparison.scope():  # not held while the caller's own code runs
+                block = next(blocks, None)
+                if block is None:
+                    return
+                x_rows, y_rows, values = block
+                values = comparison.route.from_backend(values)
+            yield x_rows, y_rows, values

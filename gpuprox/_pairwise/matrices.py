@@ -1,0 +1,178 @@
+"""Results that hold a value for every pair: the matrix, whole, condensed or in blocks, and paired distances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.compose import MeasurePrograms
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.reductions import Condensed, Matrix, Paired
+from gpuprox._inputs.limits import Share
+from gpuprox._numerics.condensed import condensed_offset
+from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
+from gpuprox._ranges import Block, blocks_of
+from gpuprox._types import Array
+
+_SMALLER_JOBS = "use knn or radius_neighbors, go through blocks, or pass a memory-mapped array as out"
+_MIN_BLOCK_HEIGHT = 256  # rows of x in a block of a result, if it has room for a square of that side
+
+
+def checked_out(comparison: Comparison, out: Array, shape: tuple[int, ...]) -> Array:
+    """The caller's `out` as an array of the route's storage, if results can be written to it."""
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
+    out = comparison.route.to_backend(out)
+    if hasattr(out, "flags"):  # NumPy's or CuPy's, whose memory kernels will write to
+        if not out.flags.c_contiguous:
+            raise ValueError("out must be contiguous, in C order")
+        inputs = [rows for rows in (comparison.x, comparison.y) if hasattr(rows, "flags")]
+        if any(comparison.route.storage.xp.may_share_memory(out, rows) for rows in inputs):
+            raise ValueError("out must not share memory with the input")
+    return out
+
+
+def _result_array(comparison: Comparison, shape: tuple[int, ...], out: Array | None) -> Array | None:
+    """Where a result is to go, once it is known to fit. None leaves it to the one job to make the array."""
+    storage = comparison.route.storage
+    if out is not None:
+        return out if tuple(out.shape) == shape else storage.xp.reshape(out, shape, copy=False)
+    storage.ensure_room(math.prod(shape) * comparison.itemsize, shape, _SMALLER_JOBS)
+    return None if comparison.is_one_job else np.empty(shape, comparison.fit.dtypes.compute)
+
+
+def _small_blocks(comparison: Comparison, blocks: BlockPair) -> Iterator[BlockPair]:
+    """Split a job so that each part's result keeps to its share of `memory`."""
+    pair_bytes = comparison.itemsize * max(1, math.prod(comparison.batch_shape))
+    pairs = comparison.limits.bytes_for(Share.OUTPUT) / pair_bytes
+    n, m = blocks.job.x.count, blocks.job.y.count
+    min_height = min(max(1, n), _MIN_BLOCK_HEIGHT, math.isqrt(int(pairs)) + 1)
+    length = max(1, min(m, pairs // min_height))
+    for x_block in blocks_of(n, pairs / length):
+        for y_block in blocks_of(m, length):
+            yield blocks.block(x_block, y_block)
+
+
+class _FillingCollector(Collector):
+    """Each job writes its own part of `out`, so there is nothing to merge."""
+
+    out: Array | None
+
+    def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
+        return ()
+
+    def join(self, backend: Backend, parts: list[Part]) -> Part:
+        return ()
+
+    def finish(self, backend: Backend, part: Part, row_count: int) -> Array:
+        return self.out
+
+
+class MatrixCollector(_FillingCollector):
+    def __init__(self, is_similarity: bool = False, out: Array | None = None) -> None:
+        self.is_similarity = is_similarity
+        self.out = out
+
+    def program(self, programs: MeasurePrograms) -> Program:
+        return programs.similarity if self.is_similarity else programs.distance
+
+    def start(self, comparison: Comparison) -> None:
+        self.out = _result_array(comparison, (*comparison.batch_shape, comparison.n, comparison.m), self.out)
+
+    def matrix_of(self, comparison: Comparison, job: Job, out: Array | None = None) -> Array:
+        backend, fit = comparison.backend, comparison.fit
+        matrix = backend.run(job, Matrix(out))
+        if fit.measure.reflexive and fit.programs.omits_missing and job.diagonal is not None:
+            matrix = backend.fill_diagonal(matrix, job.diagonal, float(self.is_similarity))
+            if out is not None and matrix is not out:
+                out[...] = matrix
+        return matrix
+
+    def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
+        if comparison.is_one_job:
+            self.out = self.matrix_of(comparison, blocks.job, self.out)
+            return ()
+        assert self.out is not None
+        if not comparison.route.streams:
+            self.matrix_of(comparison, blocks.job, self.out[..., blocks.x_rows, blocks.y_rows])
+            return ()
+        for small in _small_blocks(comparison, blocks):
+            self.out[..., small.x_rows, small.y_rows] = comparison.route.download(self.matrix_of(comparison, small.job))
+        return ()
+
+
+class CondensedCollector(_FillingCollector):
+    def __init__(self, out: Array | None = None) -> None:
+        self.out = out
+
+    def pair_count(self, comparison: Comparison) -> int:
+        return math.comb(comparison.n, 2)
+
+    def start(self, comparison: Comparison) -> None:
+        self.out = _result_array(comparison, (*comparison.batch_shape, self.pair_count(comparison)), self.out)
+
+    def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
+        if comparison.is_one_job:
+            self.out = comparison.backend.run(blocks.job, Condensed(self.out))
+            return ()
+        for small in _small_blocks(comparison, blocks):
+            if small.x_start < small.y_rows.stop - 1:
+                matrix = comparison.route.download(comparison.backend.run(small.job, Matrix()))
+                self._copy_above_diagonal(matrix, small.x_rows, small.y_rows, comparison.n)
+        return ()
+
+    def _copy_above_diagonal(self, matrix: Array, x_rows: slice, y_rows: slice, n: int) -> None:
+        assert self.out is not None
+        for i in range(x_rows.start, min(x_rows.stop, y_rows.stop - 1)):
+            first = max(i + 1, y_rows.start)
+            offset = condensed_offset(i, n)
+            self.out[..., offset + first : offset + y_rows.stop] = matrix[..., i - x_rows.start, first - y_rows.start :]
+
+
+def matrix_blocks(comparison: Comparison) -> Iterator[tuple[slice, slice, Array]]:
+    """The matrix of distances, a small block at a time. The caller enters the comparison's scope for each."""
+    collector = MatrixCollector()
+    with comparison.showing_progress(comparison.n * comparison.m) as comparison.limits:
+        for x_start, x in comparison.x_blocks():
+            for blocks in comparison.block_pairs(comparison.fit.programs.distance, x_start, x):
+                for small in _small_blocks(comparison, blocks):
+                    matrix = comparison.route.download(collector.matrix_of(comparison, small.job))
+                    yield small.x_rows, small.y_rows, matrix
+    comparison.emit_warnings()
+
+
+def paired_count(comparison: Comparison) -> int:
+    n, m = comparison.n, comparison.m
+    if n != m and 1 not in (n, m):
+        raise ValueError(f"X and Y must have as many rows as each other, or one, got {n} and {m}")
+    return m if n == 1 else n
+
+
+def paired(comparison: Comparison, out: Array | None = None) -> Array:
+    """Each row of x against the same row of the reference. A single row stands against all those of the other."""
+    count = paired_count(comparison)
+    out = _result_array(comparison, (*comparison.batch_shape, count), out)
+    longer = comparison.y if comparison.n == 1 else comparison.x
+    blocks = [(0, count)] if comparison.is_one_job else comparison.input_blocks(longer)
+    with comparison.running(count):
+        values = (comparison.route.download(_paired_block(comparison, *block)) for block in blocks)
+        return comparison.route.storage.concat_blocks(values, count, -1, out)
+
+
+def _paired_block(comparison: Comparison, start: int, stop: int) -> Array:
+    def prepared(array: Array, argument: str) -> Rows:
+        if array.shape[-2] in (1, stop - start):
+            return comparison.prepare(array, argument, 0)
+        return comparison.prepare(array[..., start:stop, :], argument, start)
+
+    fit, backend = comparison.fit, comparison.backend
+    x = prepared(comparison.x, "X")
+    y = x if comparison.y is comparison.x else prepared(comparison.y, "Y")
+    job = fit.job(fit.programs.distance, x, y, comparison.limits)
+    if x.count == y.count:
+        return backend.run(job, Paired())
+    return backend.xp.reshape(backend.run(job, Matrix()), (*comparison.batch_shape, stop - start))

@@ -1,0 +1,25 @@
+"""Split a count of rows into blocks. A block is a range of rows, as (start, stop)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+Block = tuple[int, int]
+
+
+def blocks_of(count: int, size: float) -> list[Block]:
+    """Consecutive blocks that cover `count` rows, each of at most `size` and at least one. `size` may be infinite."""
+    step = max(1, int(min(size, count)))
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def blocks_or_empty(count: int, size: float) -> list[Block]:
+    """As `blocks_of`, but no rows give one empty block, so that a result still gets its shape and dtype."""
+    return blocks_of(count, size) or [(0, 0)]
+
+
+def blocks_by_work(work: np.ndarray, size: float) -> list[Block]:
+    """Consecutive blocks of items that each hold about `size` of work, or one item."""
+    block_numbers = (np.cumsum(work) - 1) // size
+    starts = np.flatnonzero(np.diff(block_numbers, prepend=-1)).tolist()
+    return list(zip(starts, [*starts[1:], len(work)]))
