@@ -102,7 +102,7 @@ def mic_grid(x: Array, y: Array, ax: Any = None, **options: Any) -> Any:
     'MIC 1.00'
     """
     columns = read_columns(x, "x"), read_columns(y, "y")
-    if not all(own.vector for own in columns):
+    if not all(own.is_vector for own in columns):
         raise ValueError("x and y must be vectors")
     result, ax = mine(x, y, **options), _axes(ax)
     ax.scatter(*(to_host(own.values)[:, 0] for own in columns), s=8, alpha=0.6, linewidths=0)

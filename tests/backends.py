@@ -4,7 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -78,7 +78,8 @@ def _gpu(name, missing):
     return Backend(name, asarray)
 
 
-def _narrower(name, monkeypatch):
+@cache
+def _narrower_target(name):
     host = target.host()
     dropped = (
         ("+avx512", "+avx10", "+avxvnni")
@@ -86,14 +87,14 @@ def _narrower(name, monkeypatch):
         else ("+avx", "+fma", "+f16c", "+vaes", "+vpclmul", "+sha512")
     )
     features = ",".join("-" + f[1:] if f.startswith(dropped) else f for f in host.features.split(","))
-    monkeypatch.setattr(target, "host", lambda: target.Target(host.cpu, features))
-    return Backend(name)
+    return target.Target(host.cpu, features)
 
 
 def open_backend(name, monkeypatch, missing_gpu=None):
     """`missing_gpu` is the reason why CuPy cannot run, if there is one."""
     if name.endswith("byte"):
-        return _narrower(name, monkeypatch)
+        narrower = _narrower_target(name)
+        monkeypatch.setattr(target, "host", lambda: narrower)
     if name == "strict":
         xp = require("array_api_strict")
         return Backend(name, partial(xp.asarray, device=xp.Device("device1")))

@@ -17,7 +17,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _DLPACK_CUDA = 2
-_NEVER_ON_A_GPU = frozenset({np.ndarray, str, int, float, bool, type(None)})  # skipped at once, for small calls
+_NEVER_ON_A_GPU = frozenset({np.ndarray, str, int, float, bool, type(None)})
 
 
 def gpu_number(value: Any) -> int | None:
@@ -42,8 +42,6 @@ def data_device(*values: Any) -> AbstractContextManager[Any]:
     A sequence stands for its first item, a `Reference` for its rows, and a Dask array for its blocks.
     """
     for value in values:
-        if type(value) in _NEVER_ON_A_GPU:
-            continue
         while isinstance(value, list | tuple) and value:
             value = value[0]
         if hasattr(type(value), "_device_array"):
@@ -63,6 +61,8 @@ def on_data_device(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @wraps(function)
     def scoped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if _NEVER_ON_A_GPU.issuperset(map(type, (*arguments, *options.values()))):  # spares small calls a scope
+            return function(*arguments, **options)
         with data_device(*arguments, *options.values()):
             return function(*arguments, **options)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,10 @@ class Route:
         self.storage = backend
         self.library = library_name
         self.widest_float_name = widest_float_name
+
+    def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
+        """All work on the route's arrays is done within this."""
+        return self.backend.scope(threads)
 
     def to_backend(self, array: Array) -> Array:
         """The caller's array as one of `storage`, with no copy where that can be avoided."""
@@ -76,6 +81,11 @@ class StreamingRoute(Route):
         super().__init__(gpu, "numpy")
         self.storage = host
         self._device = gpu.gpu
+
+    @contextmanager
+    def scope(self, threads: int | None = None) -> Iterator[None]:
+        with self.backend.scope(), self.storage.scope(threads):
+            yield
 
     def upload(self, block: Array) -> Array:
         return self._device.upload(block)

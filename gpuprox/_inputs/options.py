@@ -62,6 +62,7 @@ class Request(NamedTuple):
     dtype: str | None
     device: str | None
     limits: Limits
+    is_default: bool = False  # no option was given
 
 
 def _float_name(dtype: DType) -> str | None:
@@ -100,7 +101,7 @@ def read_request(measure: Measure, options: Mapping[str, Any]) -> Request:
 
 @lru_cache(maxsize=256)
 def _defaults(measure: Measure) -> Request:
-    return _read(measure, {})
+    return _read(measure, {})._replace(is_default=True)
 
 
 def _nan_policy(measure: Measure, given: str | None) -> str:

@@ -9,7 +9,7 @@ from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import Request
-from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.fitting import Fit, fit_measure
 from gpuprox._pairwise.preparation import integer_origin, to_storage
 
 
@@ -31,9 +31,9 @@ class FittedReference:
         fit: Fit | None = None,
         summary: Any = None,
     ) -> None:
-        with route.backend.scope(request.limits.threads):
+        with route.scope(request.limits.threads):
             self.array = to_storage(request, route, dtypes, data.array)
-            self.fit = fit or Fit(request, route, dtypes, Data(self.array, data.argument, schema=data.schema), summary)
+            self.fit = fit or fit_measure(request, route, dtypes, self.array, data.schema, summary)
             self.integer_origin = integer_origin(self.fit, self.array)
         self.argument = data.argument
         self.rows: Rows | None = None  # prepared, unless they are read in blocks

@@ -92,9 +92,10 @@ class Call:
         """So that a kept reference raises and warns when it is made, and its first query is quick."""
         if not self.is_dask:
             comparison = self._comparison()
-            with comparison.running(0):
-                if not comparison.reads_in_blocks(comparison.y):
+            if not comparison.y_is_read_in_blocks:
+                with comparison.scope():
                     comparison.reference_rows()
+                comparison.emit_warnings()
 
     def search(self, collector: Collector) -> list[Array]:
         if self.is_dask:
@@ -124,8 +125,10 @@ class Call:
         if self.is_dask:
             return drop_axes(self._dask_comparison().run(matrices.MatrixCollector(is_similarity)), *are_vectors)
         comparison = self._comparison()
-        sizes = [size for size, is_vector in zip((comparison.n, comparison.m), are_vectors) if not is_vector]
-        collector = matrices.MatrixCollector(is_similarity, self._checked_out(comparison, *sizes))
+        collector = matrices.MatrixCollector(is_similarity)
+        if self.out is not None:
+            sizes = [size for size, is_vector in zip((comparison.n, comparison.m), are_vectors) if not is_vector]
+            collector.out = self._checked_out(comparison, *sizes)
         return self._result(comparison, comparison.run(collector), *are_vectors)
 
     def condensed(self) -> Array:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpuprox._compiler.program import Program
 from gpuprox._inputs.limits import Limits, Share, progress_bar
 from gpuprox._pairwise.cache import FittedReference
 from gpuprox._pairwise.preparation import Preparer, SparsePreparer
-from gpuprox._ranges import Block, blocks_or_empty
+from gpuprox._ranges import Block, blocks_of, blocks_or_empty
 from gpuprox._types import Array
 
 _BYTES_PER_NUMBER = 8  # of a block of input, at most
@@ -120,41 +119,39 @@ class Comparison:
         self.n = x.shape[-2]
         self.m = self.y.shape[-2]
         self.itemsize = 4 if fit.dtypes.compute == "float32" else 8
+        self._x_is_read_in_blocks = self._is_read_in_blocks(x)
+        self.y_is_read_in_blocks = self._is_read_in_blocks(self.y)
+        # Whether one job has all the pairs, and can write the result where the caller will find it.
+        self.is_one_job = not (self.route.streams or self._x_is_read_in_blocks or self.y_is_read_in_blocks)
         preparer_type = SparsePreparer if fit.dtypes.sparse else Preparer
         self._preparer = preparer_type(fit, reference.integer_origin, limits.unreported)
 
     # The loop.
 
     def run(self, collector: Collector) -> Any:
-        part = self.collect(collector)
-        with self.route.storage.scope(self.limits.threads):
-            return collector.finish(self.route.storage, part, self.n)
+        with self.scope():
+            return collector.finish(self.route.storage, self.collect(collector), self.n)
 
     def collect(self, collector: Collector) -> Part:
-        """All the pairs, reduced but not finished, so that a Dask task's part can still be merged with others."""
+        """All the pairs, reduced but not finished, so that a Dask task's part can be merged. Call it within `scope`."""
         collector.start(self)
         program = collector.program(self.fit.programs)
         parts = []
-        with self.running(collector.pair_count(self)):
+        with self.showing_progress(collector.pair_count(self)) as self.limits:
             for x_start, x in self.x_blocks(collector.max_x_rows(self)):
                 part: Part | None = None
                 for blocks in self.block_pairs(program, x_start, x):
                     new = collector.reduce(self, blocks)
-                    x_block = x_start, x_start + x.count
-                    part = new if part is None else collector.merge(self.backend, [part, new], x_block)
+                    if part is not None:
+                        new = collector.merge(self.backend, [part, new], (x_start, x_start + x.count))
+                    part = new
                 assert part is not None
                 parts.append(tuple(map(self.route.download, part)))
-            return parts[0] if len(parts) == 1 else collector.join(self.route.storage, parts)
-
-    @contextmanager
-    def running(self, pair_count: int) -> Iterator[None]:
-        """The scope of the call's work, with its progress bar. Its warnings are given at the end."""
-        with self.scope(), self.showing_progress(pair_count) as self.limits:
-            yield
         self.emit_warnings()
+        return parts[0] if len(parts) == 1 else collector.join(self.route.storage, parts)
 
     def scope(self) -> Any:
-        return self.backend.scope(self.limits.threads)
+        return self.route.scope(self.limits.threads)
 
     def showing_progress(self, pair_count: int) -> Any:
         return progress_bar(self.limits, math.prod(self.batch_shape) * pair_count)
@@ -164,16 +161,10 @@ class Comparison:
 
     # Blocks of prepared rows.
 
-    def reads_in_blocks(self, array: Array) -> bool:
+    def _is_read_in_blocks(self, array: Array) -> bool:
         """Whether an array is prepared a block at a time, and never held whole."""
-        if self.fit.dtypes.sparse or not self.route.reads_in_blocks(array):
-            return False
-        return _BYTES_PER_NUMBER * math.prod(array.shape) > self.limits.bytes_for(Share.INPUT)
-
-    @property
-    def is_one_job(self) -> bool:
-        """Whether one job has all the pairs, and can write the result where the caller will find it."""
-        return not (self.route.streams or self.reads_in_blocks(self.x) or self.reads_in_blocks(self.y))
+        is_large = _BYTES_PER_NUMBER * math.prod(array.shape) > self.limits.memory * Share.INPUT
+        return is_large and not self.fit.dtypes.sparse and self.route.reads_in_blocks(array)
 
     def input_blocks(self, array: Array) -> list[Block]:
         row_bytes = array.shape[-1] if self.fit.dtypes.packed else _BYTES_PER_NUMBER * self.fit.width
@@ -188,29 +179,40 @@ class Comparison:
             self.reference.rows = self.prepare(self.y, self.reference.argument, self.y_offset)
         return self.reference.rows
 
-    def _prepared_blocks(self, array: Array, argument: str, offset: int) -> Iterator[tuple[int, Rows]]:
-        if not self.reads_in_blocks(array):
-            yield 0, self.reference_rows() if array is self.y else self.prepare(array, argument, offset)
-            return
+    def _read_in_blocks(self, array: Array, argument: str, offset: int) -> Iterator[tuple[int, Rows]]:
         blocks = self.input_blocks(array)
         uploaded = self.route.upload_each(array[..., start:stop, :] for start, stop in blocks)
         for (start, _), block in zip(blocks, uploaded):
             yield start, self._preparer.prepare(block, argument, offset + start)
 
-    def x_blocks(self, max_rows: float = math.inf) -> Iterator[tuple[int, Rows]]:
+    def x_blocks(self, max_rows: float = math.inf) -> Iterable[tuple[int, Rows]]:
         """Prepared rows, and where they start."""
         argument = self.reference.argument if self.is_self_join else "X"
-        for start, rows in self._prepared_blocks(self.x, argument, self.x_offset):
-            if rows.count <= max_rows:
-                yield start, rows
-            else:
-                yield from ((start + block[0], rows.block(*block)) for block in blocks_or_empty(rows.count, max_rows))
+        blocks: Iterable[tuple[int, Rows]]
+        if self._x_is_read_in_blocks:
+            blocks = self._read_in_blocks(self.x, argument, self.x_offset)
+        elif self.x is self.y:
+            blocks = [(0, self.reference_rows())]
+        else:
+            blocks = [(0, self.prepare(self.x, argument, self.x_offset))]
+        if self.n <= max_rows:
+            return blocks
+        return (
+            (first + start, rows.block(start, stop))
+            for first, rows in blocks
+            for start, stop in blocks_of(rows.count, max_rows)
+        )
+
+    def _y_blocks(self) -> Iterable[tuple[int, Rows]]:
+        if self.y_is_read_in_blocks:
+            return self._read_in_blocks(self.y, self.reference.argument, self.y_offset)
+        return [(0, self.reference_rows())]
 
     # Jobs.
 
     def block_pairs(self, program: Program, x_start: int, x: Rows) -> Iterator[BlockPair]:
         """One block of x against each block of the reference."""
-        for y_start, y in self._prepared_blocks(self.y, self.reference.argument, self.y_offset):
+        for y_start, y in self._y_blocks():
             diagonal = (self.x_offset + x_start) - (self.y_offset + y_start) if self.is_self_join else None
             job = self.fit.job(program, x, y, self.limits, diagonal)
             if self._cannot_underflow(x, y):
@@ -221,7 +223,9 @@ class Comparison:
 
     def _cannot_underflow(self, x: Rows, y: Rows) -> bool:
         fit, reference = self.fit, self.reference
-        if min(x.count, y.count) < _MIN_ROWS_TO_CHECK_UNDERFLOW or not (fit.measure.rescale and fit.has_plain_rows):
+        if x.count < _MIN_ROWS_TO_CHECK_UNDERFLOW or y.count < _MIN_ROWS_TO_CHECK_UNDERFLOW:
+            return False
+        if not (fit.measure.rescale and fit.has_plain_rows):
             return False
         if fit.column_operands is not None and fit.column_operands.ndim > 2:  # x may lack their batch axes
             return False

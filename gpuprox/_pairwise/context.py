@@ -18,8 +18,15 @@ class FitContext:
     """All that a `fit` may know. It hides the backend, so that no measure depends on one."""
 
     def __init__(
-        self, route: Route, compute_dtype: str, width: int, schema: Schema | None, summary: Callable[[], Any]
+        self,
+        route: Route,
+        compute_dtype: str,
+        row_shape: tuple[int, ...],
+        schema: Schema | None,
+        summary: Callable[[], Any],
     ) -> None:
+        """`row_shape` is the reference's shape without its axis of rows."""
+        self.batch_shape, width = row_shape[:-1], row_shape[-1]
         self._route = route
         self._is_table = schema is not None
         self.xp = route.backend.xp

@@ -65,7 +65,9 @@ def _run(collector: Collector, offsets: tuple[int, int], setup: _Setup, x: Array
 
 @on_data_device
 def _collect(collector: Collector, offsets: tuple[int, int], setup: _Setup, x: Array, y: Array) -> Part:
-    return setup.comparison(x, y, offsets).collect(copy.copy(collector))
+    comparison = setup.comparison(x, y, offsets)
+    with comparison.scope():
+        return comparison.collect(copy.copy(collector))
 
 
 @on_data_device

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes, Specialization, parameter_scalar, programs_of
 from gpuprox._compiler.program import Program
-from gpuprox._inputs.door import Data
 from gpuprox._inputs.limits import Limits
-from gpuprox._inputs.options import Request
+from gpuprox._inputs.options import Request, read_request
+from gpuprox._inputs.schema import Schema
 from gpuprox._numerics.blocks import summarize_rows
 from gpuprox._pairwise.context import FitContext
 from gpuprox._types import Array
-from gpuprox.measure import keywords_of
+from gpuprox.measure import Measure, keywords_of
 
 _LARGEST_COMPILED_PARAMETER = 64
 
@@ -38,19 +38,16 @@ class Fit:
     """Owns all that a measure learns from a reference and its options, for one backend and precision.
 
     That is the `fitted` values, the operands made of them, and the programs that read those. It keeps no rows.
-    `summary`, if given, is that of a larger reference, of which this is one block.
     """
 
-    def __init__(self, request: Request, route: Route, dtypes: Dtypes, reference: Data, summary: Any = None) -> None:
+    def __init__(self, request: Request, route: Route, dtypes: Dtypes, width: int, context: FitContext | None) -> None:
         self.request = request
         self.measure = request.measure
         self.route = route
         self.backend = route.backend
         self.dtypes = dtypes
-        self.width = request.bits or reference.array.shape[-1]
-        if not self.width:
-            raise ValueError("the rows have no columns, and a measure needs at least one")
-        self.batch_shape = tuple(reference.array.shape[:-2]) if self.measure.fit else ()
+        self.width = width
+        self.batch_shape = context.batch_shape if context and self.measure.fit else ()
         self.fitted: dict[str, Any] = {}
         self.column_operands: Array | None = None
         self.counted_columns: Array | None = None  # a mask, if some columns may have no weight
@@ -61,7 +58,7 @@ class Fit:
         }
         for name, value in request.parameters:
             self.scalars[parameter_scalar(name)] = value
-        operand_names = self._fit(reference, summary) if self.measure.fit or request.w is not None else ()
+        operand_names = self._fit(context) if context else ()
 
         parameters = tuple((name, _compiled_value(value)) for name, value in request.parameters)
         omits_missing = request.nan_policy == "omit" and not dtypes.packed
@@ -81,19 +78,9 @@ class Fit:
         is_symmetric = x is y and self.programs.is_symmetric
         return Job(program, x, y, self.column_operands, self.scalars, limits, is_symmetric, diagonal)
 
-    def _fit(self, reference: Data, summary: Any) -> tuple[str, ...]:
+    def _fit(self, context: FitContext) -> tuple[str, ...]:
         """Call the measure's `fit`, and gather the operands that have a value for each column. Returns their names."""
         xp, measure = self.backend.xp, self.measure
-
-        def summarize() -> Any:
-            if summary is not None:
-                return summary
-            if not reference.array.shape[-2]:
-                raise ValueError(f"too few rows: {measure.name} is fitted on the reference, which has none")
-            assert measure.summarize
-            return summarize_rows(self.route, measure.summarize, reference.array)
-
-        context = FitContext(self.route, self.dtypes.compute, self.width, reference.schema, summarize)
         if measure.fit:
             with np.errstate(all="ignore"):
                 self.fitted = measure.fit(context, **self.request.fit_options)
@@ -133,3 +120,33 @@ class Fit:
         else:
             self.scalars["width"] = float(total)
             self.scalars["underflow_below"] *= max(1.0, float(xp.max(weights)))
+
+
+@lru_cache(maxsize=64)
+def _default_fit(measure: Measure, route: Route, dtypes: Dtypes, width: int) -> Fit:
+    return Fit(read_request(measure, {}), route, dtypes, width, None)
+
+
+def fit_measure(
+    request: Request, route: Route, dtypes: Dtypes, reference: Array, schema: Schema | None, summary: Any = None
+) -> Fit:
+    """`summary`, if given, is that of a larger reference, of which this is one block."""
+    measure = request.measure
+    width = request.bits or reference.shape[-1]
+    if not width:
+        raise ValueError("the rows have no columns, and a measure needs at least one")
+    if not measure.fit and request.w is None:
+        if request.is_default and route.backend.can_read_values:  # small calls then share one fit
+            return _default_fit(measure, route, dtypes, width)
+        return Fit(request, route, dtypes, width, None)
+
+    def summarize() -> Any:
+        if summary is not None:
+            return summary
+        if not reference.shape[-2]:
+            raise ValueError(f"too few rows: {measure.name} is fitted on the reference, which has none")
+        assert measure.summarize
+        return summarize_rows(route, measure.summarize, reference)
+
+    shape = (*reference.shape[:-2], width)
+    return Fit(request, route, dtypes, width, FitContext(route, dtypes.compute, shape, schema, summarize))

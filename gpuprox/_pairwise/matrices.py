@@ -73,9 +73,9 @@ class _FillingCollector(Collector):
 
 
 class MatrixCollector(_FillingCollector):
-    def __init__(self, is_similarity: bool = False, out: Array | None = None) -> None:
+    def __init__(self, is_similarity: bool = False) -> None:
         self.is_similarity = is_similarity
-        self.out = out
+        self.out = None
 
     def program(self, programs: MeasurePrograms) -> Program:
         return programs.similarity if self.is_similarity else programs.distance
@@ -158,9 +158,11 @@ def paired(comparison: Comparison, out: Array | None = None) -> Array:
     out = _result_array(comparison, (*comparison.batch_shape, count), out)
     longer = comparison.y if comparison.n == 1 else comparison.x
     blocks = [(0, count)] if comparison.is_one_job else comparison.input_blocks(longer)
-    with comparison.running(count):
+    with comparison.scope(), comparison.showing_progress(count) as comparison.limits:
         values = (comparison.route.download(_paired_block(comparison, *block)) for block in blocks)
-        return comparison.route.storage.concat_blocks(values, count, -1, out)
+        result = comparison.route.storage.concat_blocks(values, count, -1, out)
+    comparison.emit_warnings()
+    return result
 
 
 def _paired_block(comparison: Comparison, start: int, stop: int) -> Array:

@@ -46,6 +46,8 @@ def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> 
 
 def integer_origin(fit: Fit, reference: Array) -> Array | None:
     """An offset to subtract from integers that are too large for float64. Only shift-invariant measures allow this."""
+    if "int64" not in dtype_name(reference):
+        return None
     measure = fit.measure
     subtracts_plain_rows = measure.reads == "numbers" and not measure.encode and not fit.dtypes.sparse
     if not (subtracts_plain_rows and "common_shift" in measure.invariances):
@@ -71,8 +73,10 @@ class Preparer:
         fit, backend, programs = self.fit, self.backend, self.fit.programs
         if fit.request.bits:
             bits.check_packed(array, fit.request.bits, argument)
-        if backend.can_read_values:
-            self._check(array, argument, first_row)
+        if fit.request.nan_policy == "raise" and backend.can_read_values:
+            self._refuse_nan(array, argument, first_row)
+        if self.measure.check and backend.can_read_values:
+            self._check_domain(array, argument, first_row)
         rows = Rows(self._stored_values(array))
         if programs.prepare:
             rows = backend.map_rows(fit.job(programs.prepare, rows, rows, self.limits))
@@ -98,16 +102,11 @@ class Preparer:
         xp = self.xp
         return xp.concat([xp.any(xp.isnan(block), axis=-1) for _, block in self._blocks(array)], axis=-1)
 
-    def _check(self, array: Array, argument: str, first_row: int) -> None:
-        if self.fit.request.nan_policy == "raise":
-            rows_with_nan = self.xp.nonzero(self._has_nan(array))[-1]
-            if rows_with_nan.shape[0]:
-                row = first_row + int(rows_with_nan[0])
-                raise ValueError(
-                    f"{argument} has NaN in row {row}, and nan_policy is 'raise': use 'omit' or 'propagate'"
-                )
-        if self.measure.check:
-            self._check_domain(array, argument, first_row)
+    def _refuse_nan(self, array: Array, argument: str, first_row: int) -> None:
+        rows_with_nan = self.xp.nonzero(self._has_nan(array))[-1]
+        if rows_with_nan.shape[0]:
+            row = first_row + int(rows_with_nan[0])
+            raise ValueError(f"{argument} has NaN in row {row}, and nan_policy is 'raise': use 'omit' or 'propagate'")
 
     def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
         assert self.measure.check

@@ -19,7 +19,7 @@ from gpuprox._compiler.program import Program
 from gpuprox._compiler.trace import Symbol, Symbolic, leaf
 from gpuprox._inputs.limits import Limits
 from gpuprox._pairwise.bounds import SLACK
-from gpuprox._types import Array
+from gpuprox._types import Array, dtype_name
 
 _SAMPLED_ROWS = 256
 _LARGEST_REACH = 1e15  # in the frame's units. Its square is still a float32
@@ -77,7 +77,7 @@ def quantize(backend: Backend, frame: Frame, rows: Rows, index: Array | None, is
     out[:, rows.width :] = 0
     margin = SLACK / 4 + 1e-6 * math.sqrt(rows.width)  # the integer product is rounded before its offset is taken away
     scalars = {"zoom": frame.zoom, "margin": margin}
-    job = Job(_quantizer(rows.values.dtype.name, is_y), rows, rows, frame.centre, scalars, limits, x_index=index)
+    job = Job(_quantizer(dtype_name(rows.values), is_y), rows, rows, frame.centre, scalars, limits, x_index=index)
     return Rows(out.view(np.int32), backend.map_rows(job, out).stats.astype(np.float32, copy=False))
 
 

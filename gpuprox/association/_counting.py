@@ -70,13 +70,13 @@ def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     xp, backend, values = setting.xp, setting.backend, columns.values
     floats, limits = "float" in dtype_name(values), setting.limits.unreported
     missing: Array = xp.isnan(values) if floats else None
-    if bins is not None and not (columns.categorical and all(columns.categorical)):
+    if bins is not None and not (columns.is_categorical and all(columns.is_categorical)):
         values = values if (origin := distant_origin(xp, values)) is None else difference(xp, values, origin)
         cuts = map_rows(backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits)
         binned = map_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
-        if columns.categorical and any(columns.categorical):
+        if columns.is_categorical and any(columns.is_categorical):
             binned = xp.where(
-                xp.asarray(columns.categorical, device=backend.device), values, xp.astype(binned, values.dtype)
+                xp.asarray(columns.is_categorical, device=backend.device), values, xp.astype(binned, values.dtype)
             )
         values = binned
     elif (
@@ -152,12 +152,14 @@ def _by_sorting(setting: Setting, x: Codes, y: Codes, of_count: Any = None) -> A
         cells = xp.sort(xp.where((a < 0) | (b < 0), -1, a * y.levels + b), axis=-1, stable=False)
         first, end = run_bounds(backend, run_starts(xp, cells))
         setting.limits.report(stop - start)
-        return xp.sum(xp.where(cells < 0, 0.0, (of_count or xp.log)(xp.astype(end - first, setting.wide))), axis=-1)
+        return xp.sum(
+            xp.where(cells < 0, 0.0, (of_count or xp.log)(xp.astype(end - first, setting.widest_float))), axis=-1
+        )
 
     if x.levels * y.levels > xp.iinfo(backend.index_dtype).max:
         raise ValueError(f"{x.levels} by {y.levels} levels are too many for this library's integers: give bins")
     parts = [sums(*span) for span in blocks_of(p * q, setting.limits.memory / 128 / n)]
-    return xp.reshape(xp.concat(parts or [xp.zeros(0, dtype=setting.wide, device=backend.device)]), (p, q))
+    return xp.reshape(xp.concat(parts or [xp.zeros(0, dtype=setting.widest_float, device=backend.device)]), (p, q))
 
 
 @cache

@@ -113,7 +113,9 @@ class Search:
             gains.append(self.primitives.gains(labels, free, passes))
             made.append(counts)
         rows = xp.take(xp.concat(made), self.constant(self.layout.searched_pass), axis=0)
-        fewer = xp.astype(xp.minimum(rows, self.constant(self.layout.searched_columns)[:, None]), self.setting.wide)
+        fewer = xp.astype(
+            xp.minimum(rows, self.constant(self.layout.searched_columns)[:, None]), self.setting.widest_float
+        )
         scale = xp.where(fewer > 1, 1 / (self.n * xp.log(fewer)), 0.0)
         return xp.clip((gains[0] if len(gains) == 1 else xp.concat(gains)) * scale[:, :, None], min=0, max=1)
 

@@ -47,15 +47,15 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
     a = encode(setting, x, bins)
     b = a if y is x else encode(setting, y, bins)
     size, gaps = a.values.shape[1], [xp.any(codes.values < 0, axis=-1) for codes in (a, b)]
-    if setting.omit and (not setting.backend.can_read_values or any(bool(xp.any(flags)) for flags in gaps)):
+    if setting.omits_missing and (not setting.backend.can_read_values or any(bool(xp.any(flags)) for flags in gaps)):
         has_a, has_b = _presence(xp, a), _presence(xp, b)
-        n = xp.astype(has_a.values + 1, setting.wide) @ xp.astype(has_b.values + 1, setting.wide).mT
+        n = xp.astype(has_a.values + 1, setting.widest_float) @ xp.astype(has_b.values + 1, setting.widest_float).mT
     else:
         has_a = has_b = _everywhere(setting, size)
         n = xp.where(
             gaps[0][:, None] | gaps[1],
             math.nan,
-            xp.full((1, 1), size, dtype=setting.wide, device=setting.backend.device),
+            xp.full((1, 1), size, dtype=setting.widest_float, device=setting.backend.device),
         )
     own_a = joint_sums(quiet, a, has_b)
     own_b = own_a.mT if b is a else joint_sums(quiet, has_a, b)
@@ -71,8 +71,8 @@ def _of_labels(bins: int | None, setting: Setting, x: Columns, y: Columns) -> En
 
 
 def _shares(setting: Setting, counts: Array, axis: Any) -> Array:
-    xp, counts = setting.xp, setting.xp.astype(counts, setting.wide)
-    counts = xp.where(xp.isnan(counts), 0.0, counts) if setting.omit else counts
+    xp, counts = setting.xp, setting.xp.astype(counts, setting.widest_float)
+    counts = xp.where(xp.isnan(counts), 0.0, counts) if setting.omits_missing else counts
     total = xp.sum(counts, axis=axis, keepdims=True)
     if setting.backend.can_read_values and (bool(xp.any((counts < 0) | xp.isinf(counts))) or bool(xp.any(total == 0))):
         raise ValueError("counts must be finite, not negative and not all zero")
@@ -116,7 +116,7 @@ def _between(finish: Any, X: Any, Y: Any, counts: Any, bins: int | None, nan_pol
     variables = _read(X, Y, counts, bins, nan_policy, resources)
     if counts is None:
         return variables.shaped(variables.compute(partial(_finished, partial(_of_labels, bins), finish)))
-    if variables.x.vector or variables.is_dask:
+    if variables.x.is_vector or variables.is_dask:
         raise ValueError(
             "counts must be a contingency table in memory, with a row for each value of X and a column for each of Y"
         )
@@ -142,7 +142,7 @@ def entropy(
     (1.0, 1.154)
     """
     variables, unit = _read(X, None, counts, bins, nan_policy, resources), _log_of_base(base)
-    variables.y = variables.x(0, 1)._replace(vector=True, categorical=[True], values=variables.x.values[:, :1])
+    variables.y = variables.x(0, 1)._replace(is_vector=True, is_categorical=[True], values=variables.x.values[:, :1])
 
     def statistic(setting: Setting, x: Columns, _: Columns) -> Array:
         xp = setting.xp
@@ -150,7 +150,7 @@ def entropy(
             return (0 - xp.sum(x_log_x(xp, _shares(setting, x.values, 0)), axis=0))[:, None] / unit
         codes, size = encode(setting, x, bins), x.values.shape[0]
         n = xp.count_nonzero(codes.values >= 0, axis=1, keepdims=True)
-        n = xp.where(setting.omit | (n == size), xp.astype(n, setting.wide), math.nan)
+        n = xp.where(setting.omits_missing | (n == size), xp.astype(n, setting.widest_float), math.nan)
         return _entropy(xp, joint_sums(setting, codes, _everywhere(setting, size)), n) / unit
 
     return variables.shaped(variables.compute(statistic))

@@ -60,7 +60,7 @@ def _similarities(setting: Setting, measure: Measure, x: Array, y: Array, omit: 
 def _comparison(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Comparison:
     request = read_request(measure, {"nan_policy": "omit"} if omit else {})
     route = Route(setting.backend, setting.route.library)
-    reference = FittedReference(request, route, Dtypes(setting.real, setting.real), Data(y, "Y"))
+    reference = FittedReference(request, route, Dtypes(setting.result_dtype, setting.result_dtype), Data(y, "Y"))
     return Comparison(reference, x, setting.limits._replace(progress=False))
 
 
@@ -120,7 +120,7 @@ def _by_products(setting: Setting, x: Array, y: Array, scaled: bool) -> Array:
 
 def _omits(setting: Setting, x: Columns, y: Columns) -> bool:
     xp, floats = setting.xp, [c.values for c in (x, y) if "float" in dtype_name(c.values)]
-    return setting.omit and (
+    return setting.omits_missing and (
         not setting.backend.can_read_values or any(bool(xp.any(xp.isnan(values))) for values in floats)
     )
 
@@ -189,7 +189,7 @@ def spearman(setting: Setting, x: Columns, y: Columns) -> Array:
     )
     ranks = _rows(setting, x, y, rank)
     left = x._replace(values=ranks[0].mT)
-    return pearson(setting._replace(omit=False), left, left if y is x else y._replace(values=ranks[1].mT))
+    return pearson(setting._replace(omits_missing=False), left, left if y is x else y._replace(values=ranks[1].mT))
 
 
 def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
@@ -211,7 +211,7 @@ def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
             )
 
         before = xp.cumulative_sum(gather(both, places[0]), axis=1, dtype=xp.int32, include_initial=True)
-        return xp.astype((gather(before, places[1]) + gather(before, places[2]) - count) * both, setting.wide)
+        return xp.astype((gather(before, places[1]) + gather(before, places[2]) - count) * both, setting.widest_float)
 
     def line(i: int) -> Array:
         parts, own = [], [part[i : i + 1, :] for part in of_x]
@@ -222,7 +222,7 @@ def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
             count = xp.sum(both, axis=1, keepdims=True, dtype=xp.int32)
             a, b = centred_ranks(both, count, *own[1:]), centred_ranks(both, count, *others[1:])
             parts.append(xp.vecdot(a, b) / xp.sqrt(xp.vecdot(a, a) * xp.vecdot(b, b)))
-        return xp.concat([xp.zeros(skipped, dtype=setting.wide, device=backend.device), *parts])
+        return xp.concat([xp.zeros(skipped, dtype=setting.widest_float, device=backend.device), *parts])
 
     of_x, of_y = _rows(setting, x, y, described)
     result = xp.stack(list(backend.map(line, range(x.count), setting.limits)))
@@ -302,7 +302,7 @@ def _precisions(allow_singular: bool, setting: Setting, x: Columns, _: Columns) 
     xp, moments = setting.xp, summarize_rows(setting.route, partial(Moments.of, full=True), x.values)
     factor = Whitener(setting.backend, x.names).of_moments(moments, allow_singular)
     inverse = factor @ factor.mT
-    return xp.where(setting.omit | (moments.count == x.values.shape[-2]), (inverse + inverse.mT) / 2, math.nan)
+    return xp.where(setting.omits_missing | (moments.count == x.values.shape[-2]), (inverse + inverse.mT) / 2, math.nan)
 
 
 @on_data_device

@@ -84,7 +84,9 @@ def _with_gaps(parameters: Parameters, wanted: Sequence[str], setting: Setting, 
     def block(i: int, j: int) -> Array:
         (these, has_x), (those, has_y) = of_x[i], of_y[j]
         if len(samples := np.flatnonzero(has_x & has_y)) < FEWEST_POINTS:
-            return xp.full((len(wanted), len(these), len(those)), math.nan, dtype=setting.wide, device=backend.device)
+            return xp.full(
+                (len(wanted), len(these), len(those)), math.nan, dtype=setting.widest_float, device=backend.device
+            )
         a, b = (
             xp.take(xp.take(rows, index(own), axis=0), index(samples), axis=1) for rows, own in ((x, these), (y, those))
         )
@@ -105,7 +107,7 @@ def _statistics(parameters: Parameters, wanted: Sequence[str], setting: Setting,
     b = a if y is x else backend.transposed(y.values)
     if backend.can_read_values and not any(bool(xp.any(flags)) for flags in gaps):
         return _complete(parameters, wanted, setting, a, b)
-    if not setting.omit:
+    if not setting.omits_missing:
         return xp.where(gaps[0][:, None] | gaps[1], math.nan, _complete(parameters, wanted, setting, a, b))
     if not backend.can_read_values:
         raise TypeError("MIC with nan_policy='omit' cannot run under jit, since its grids depend on the gaps")
@@ -171,7 +173,7 @@ def mine(
     variables.need_rows(FEWEST_POINTS, "MIC")
     if variables.is_dask:
         raise TypeError("mine does not take Dask arrays: use mic, or compute them first")
-    if variables.x.vector and variables.y.vector:
+    if variables.x.is_vector and variables.y.is_vector:
         setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
         with setting.backend.scope(setting.limits.threads), np.errstate(all="ignore"):
             if setting.backend.can_read_values and (fields := _one_pair(parameters, setting, x.values.mT, y.values.mT)):
@@ -183,7 +185,7 @@ def mine(
 def _one_pair(parameters: Parameters, setting: Setting, x: Array, y: Array) -> list[Array] | None:
     xp, present = setting.xp, ~(setting.xp.isnan(x) | setting.xp.isnan(y))
     n = int(xp.count_nonzero(present))
-    if n < FEWEST_POINTS or (n < x.shape[1] and not setting.omit):
+    if n < FEWEST_POINTS or (n < x.shape[1] and not setting.omits_missing):
         return None
     search = Search(setting, parameters, n)
     entries, *edges = search.one_pair(x[present][None, :], y[present][None, :])
@@ -192,5 +194,7 @@ def _one_pair(parameters: Parameters, setting: Setting, x: Array, y: Array) -> l
     places[layout.rows - 2, layout.columns - 2] = np.arange(len(layout.rows))
     padded = xp.concat([entries[:, 0, 0], xp.full_like(entries[:1, 0, 0], math.nan)])
     matrix = xp.reshape(xp.take(padded, search.constant(places.ravel())), places.shape)
-    scores = [xp.astype(a, getattr(xp, setting.real)) for a in (*(statistics[k, ...] for k in range(5)), matrix)]
+    scores = [
+        xp.astype(a, getattr(xp, setting.result_dtype)) for a in (*(statistics[k, ...] for k in range(5)), matrix)
+    ]
     return [setting.route.from_backend(array) for array in (*scores, *edges)]

@@ -72,7 +72,7 @@ class Portable:
         if one.cap < self.n and (not backend.can_read_values or bool(xp.any(many))):
             edges = xp.where(many, _edges(backend, *run_bounds(backend, starts), one.cap), edges)
         edges = xp.concat([first[:, :1], edges, end[:, -1:]], axis=-1)
-        points = xp.astype(rows[:, None, :] == backend.arange(one.bins)[:, None], self.setting.wide)
+        points = xp.astype(rows[:, None, :] == backend.arange(one.bins)[:, None], self.setting.widest_float)
         counts = xp.cumulative_sum(points, axis=-1, include_initial=True)
         return xp.take_along_axis(
             counts, xp.broadcast_to(edges[:, None, :], (*counts.shape[:2], edges.shape[-1])), axis=-1

@@ -57,7 +57,7 @@ def _scores(statistic: Statistic, setting: Setting, x: Columns, y: Columns) -> I
             block = statistic(setting, rows, rows if y is x and left == top else y(left, right))
             i, j = arange(top, bottom)[:, None], arange(left, right)
             tested = ~xp.isnan(block) & (i < j) if y is x else ~xp.isnan(block)
-            yield xp.astype(block[tested], getattr(xp, setting.real)), (i * y.count + j)[tested]
+            yield xp.astype(block[tested], getattr(xp, setting.result_dtype)), (i * y.count + j)[tested]
 
 
 class _Strongest:
@@ -65,7 +65,7 @@ class _Strongest:
 
     def __init__(self, setting: Setting, k: int) -> None:
         self.xp, self.k, self.places = setting.xp, k, setting.backend.arange(0)
-        self.scores = self.xp.astype(self.places, getattr(self.xp, setting.real))
+        self.scores = self.xp.astype(self.places, getattr(self.xp, setting.result_dtype))
 
     def add(self, scores: Array, places: Array) -> None:
         xp = self.xp
@@ -120,7 +120,7 @@ def _screen(
     q = np.minimum.accumulate(rates[:kept][::-1])[::-1].clip(max=beyond)
     return [
         *found,
-        *(xp.asarray(values[:top].astype(setting.real), device=setting.backend.device) for values in (p, q)),
+        *(xp.asarray(values[:top].astype(setting.result_dtype), device=setting.backend.device) for values in (p, q)),
     ]
 
 

@@ -25,14 +25,14 @@ class Columns(NamedTuple):
     values: Array
     names: Sequence[Any]
     argument: str
-    vector: bool = False
+    is_vector: bool = False
     table: Any = None
-    categorical: Sequence[bool] | None = None
+    is_categorical: Sequence[bool] | None = None
 
     def __call__(self, start: int, stop: int) -> Columns:
         stop = min(stop, self.count)
-        flags = None if self.categorical is None else self.categorical[start:stop]
-        return self._replace(values=self.values[..., start:stop], names=self.names[start:stop], categorical=flags)
+        flags = None if self.is_categorical is None else self.is_categorical[start:stop]
+        return self._replace(values=self.values[..., start:stop], names=self.names[start:stop], is_categorical=flags)
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -43,8 +43,8 @@ class Setting(NamedTuple):
     """What a statistic needs besides its columns."""
 
     route: Route
-    real: str
-    omit: bool
+    result_dtype: str
+    omits_missing: bool
     limits: Limits
     names: Sequence[Any] = ()  # of the columns, for messages
 
@@ -57,7 +57,7 @@ class Setting(NamedTuple):
         return self.route.backend.xp
 
     @property
-    def wide(self) -> Any:
+    def widest_float(self) -> Any:
         return widest_float(self.xp, self.backend.device)
 
 
@@ -128,13 +128,13 @@ class Variables:
     def shaped(self, result: Array) -> Array:
         """Without the axes of vectors, and with the names of tables."""
         x, y = self.x, self.y
-        result = drop_axes(result, x.vector, y.vector)
+        result = drop_axes(result, x.is_vector, y.is_vector)
         table = x.table if x.table is not None else y.table
         if table is None or self.is_dask or max(x.values.ndim, y.values.ndim) > 2:
             return result
         from gpuprox._inputs.result_tables import labelled
 
-        return labelled(table, result, x.names, x.names if y.vector else y.names)
+        return labelled(table, result, x.names, x.names if y.is_vector else y.names)
 
 
 def enter(x: Columns, y: Columns, nan_policy: str, limits: Limits) -> tuple[Setting, Columns, Columns]:
@@ -162,4 +162,6 @@ def computed(statistic: Statistic, x: Columns, y: Columns, nan_policy: str, limi
         np.errstate(all="ignore"),
     ):
         result = statistic(setting._replace(limits=limits), x, y)
-        return setting.route.from_backend(setting.xp.astype(result, getattr(setting.xp, setting.real), copy=False))
+        return setting.route.from_backend(
+            setting.xp.astype(result, getattr(setting.xp, setting.result_dtype), copy=False)
+        )

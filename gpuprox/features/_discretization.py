@@ -66,7 +66,7 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
     """Fayyad and Irani's splits, and the class entropy of each bin in bits."""
     xp, edges = setting.xp, _group_edges(setting, ordered)
     points = xp.astype(
-        labels[:, None] == xp.arange(classes, dtype=labels.dtype, device=setting.backend.device), setting.wide
+        labels[:, None] == xp.arange(classes, dtype=labels.dtype, device=setting.backend.device), setting.widest_float
     )
     counts = xp.take(xp.cumulative_sum(points, axis=0, include_initial=True), edges, axis=0)
 
@@ -92,7 +92,7 @@ def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int
                 continue
         kept.append(last)
     entropies = xp.asarray(
-        [described(*span)[2] for span in pairwise(kept)], dtype=setting.wide, device=setting.backend.device
+        [described(*span)[2] for span in pairwise(kept)], dtype=setting.widest_float, device=setting.backend.device
     )
     return xp.take(edges, xp.asarray(kept, device=setting.backend.device)), entropies
 
@@ -126,12 +126,12 @@ class Discretizer(Transformer):
         rows = rows if origin is None else difference(xp, rows, origin)
         if self.method in ("width", "kmeans"):
             extremes = summarize_rows(setting.route, Extremes.of, rows)
-            low, high = (xp.astype(end, setting.wide).mT for end in (extremes.low, extremes.high))
+            low, high = (xp.astype(end, setting.widest_float).mT for end in (extremes.low, extremes.high))
             refuse_infinite(setting, xp.where(low > high, 0.0, high / 2 - low / 2).mT)
         if self.method == "frequency":
             table = map_rows(backend, lambda part: frequency_cuts(backend, part, bins), backend.transposed(rows))
         elif self.method == "width":
-            table = low + (high / bins - low / bins) * xp.astype(backend.arange(1, bins), setting.wide)
+            table = low + (high / bins - low / bins) * xp.astype(backend.arange(1, bins), setting.widest_float)
             distinct = run_starts(xp, table) & (table < high)
             table = xp.sort(xp.where(distinct, table, math.inf), axis=-1)
         else:
@@ -143,7 +143,7 @@ class Discretizer(Transformer):
                 )
             )
             most = max(own.shape[0] for own, _ in found)
-            padding = xp.full(most, math.inf, dtype=setting.wide, device=backend.device)
+            padding = xp.full(most, math.inf, dtype=setting.widest_float, device=backend.device)
             table = xp.stack([xp.concat([own, padding])[:most] for own, _ in found])
             fitted = {"entropies_": [own for _, own in found]} if target else {}
         shown = table if origin is None else table + xp.astype(origin, table.dtype).mT
@@ -154,7 +154,7 @@ class Discretizer(Transformer):
         xp, present = setting.xp, ~setting.xp.isnan(values)
         values, entropies = values[present], None
         if not values.shape[0]:
-            return (xp.astype(values, setting.wide),) * 2
+            return (xp.astype(values, setting.widest_float),) * 2
         ordered = xp.sort(values, stable=False)
         if target:
             labels = xp.take(target[0][present], xp.argsort(values, stable=False))
@@ -169,7 +169,7 @@ class Discretizer(Transformer):
         def numbers(part: Array) -> Array:
             for origin in self._origins:
                 part = difference(xp, part, setting.route.to_backend(origin))
-            found = xp.astype(bin_numbers(setting.backend, part, table), getattr(xp, setting.real))
+            found = xp.astype(bin_numbers(setting.backend, part, table), getattr(xp, setting.result_dtype))
             has_gaps = "float" in dtype_name(part) and (
                 not setting.backend.can_read_values or bool(xp.any(xp.isnan(part)))
             )

@@ -74,7 +74,7 @@ class _Reduction(Transformer):
         singular, vectors, variances = found.singular[:k] * found.unit, found.vectors[:, :k], found.variances[:k]
         if self._centres:
             # A direction has no real spread if the rounding of its columns, or of the solver, could give as much.
-            spread, eps = singular / (n - 1) ** 0.5, float(xp.finfo(getattr(xp, setting.real)).eps)
+            spread, eps = singular / (n - 1) ** 0.5, float(xp.finfo(getattr(xp, setting.result_dtype)).eps)
             noise = 8 * eps * xp.sum(xp.abs(vectors) * moments.deviation().mT, axis=0) + 1e-14 * spread[0]
             fitted = centre_of(setting, moments.origin, moments.unit * moments.mean)
             fitted |= {"mean_": moments.centre[0, :], "_spread": xp.where(spread > noise, spread, 0.0)[:, None]}
@@ -85,11 +85,13 @@ class _Reduction(Transformer):
             "explained_variance_ratio_": variances / xp.where(found.total > 0, found.total, 1.0),
         }
         return (
-            fitted | {"n_components_": k} | {name: xp.astype(a, getattr(xp, setting.real)) for name, a in shown.items()}
+            fitted
+            | {"n_components_": k}
+            | {name: xp.astype(a, getattr(xp, setting.result_dtype)) for name, a in shown.items()}
         )
 
     def _axes(self, setting: Setting, inverse: bool) -> Array:
-        return setting.xp.astype(setting.route.to_backend(self.components_), getattr(setting.xp, setting.real))
+        return setting.xp.astype(setting.route.to_backend(self.components_), getattr(setting.xp, setting.result_dtype))
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
         xp, backend, axes = setting.xp, setting.backend, self._axes(setting, False)
@@ -101,9 +103,9 @@ class _Reduction(Transformer):
             and rows.dtype == origin.dtype == axes.dtype
             and len(axes) <= _MOST_FUSED_COMPONENTS
         ):
-            x, y, rest = (backend.contiguous(array, setting.real) for array in (rows, axes, axes @ offset.mT))
+            x, y, rest = (backend.contiguous(array, setting.result_dtype) for array in (rows, axes, axes @ offset.mT))
             return backend.run(
-                Job(_projection(setting.real), Rows(x), Rows(y, rest), origin), Matrix()
+                Job(_projection(setting.result_dtype), Rows(x), Rows(y, rest), origin), Matrix()
             )  # centres as it reads
         centred = centring(setting, self, rows)
         return map_rows(backend, lambda part: xp.astype(centred(part), axes.dtype, copy=False), rows) @ axes.mT

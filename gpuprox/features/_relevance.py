@@ -24,13 +24,13 @@ _MOST_BINS, _FEWEST_IDS = 10, 10
 class Labelled:
     def __init__(self, X: Array, y: Array) -> None:
         columns = read_columns(X, "X", "labels")
-        if columns.vector or columns.values.ndim != 2 or columns.values.shape[0] < 4:
+        if columns.is_vector or columns.values.ndim != 2 or columns.values.shape[0] < 4:
             raise ValueError(f"X must be a matrix of at least 4 rows, got shape {tuple(columns.values.shape)}")
         self.setting, values = entered(columns.values)
         self.xp, self.backend, (self.n, self.width) = self.setting.xp, self.setting.backend, values.shape
         if not self.backend.can_read_values:
             raise TypeError("columns cannot be selected or weighed under jit, since the search depends on the values")
-        self.columns = columns._replace(values=values, categorical=columns.categorical or [False] * self.width)
+        self.columns = columns._replace(values=values, is_categorical=columns.is_categorical or [False] * self.width)
         self.target, self.classes = read_target(self.setting, y, self.n)
 
     def vector(self, values: Any) -> Array:
@@ -53,15 +53,15 @@ class Labelled:
         """Each column from 0 to 1, but for categories, which keep their codes."""
         xp, extremes = self.xp, Extremes.of(self.xp, self.columns.values)
         spans = difference(xp, extremes.high, extremes.low)
-        spans = xp.where((spans > 0) & ~self.vector(self.columns.categorical), spans, 1.0)
-        real = getattr(xp, self.setting.real)
+        spans = xp.where((spans > 0) & ~self.vector(self.columns.is_categorical), spans, 1.0)
+        real = getattr(xp, self.setting.result_dtype)
         return map_rows(
             self.backend, lambda part: xp.astype(difference(xp, part, extremes.low) / spans, real), self.columns.values
         )
 
     def measure(self, chosen: list[int]) -> dict[str, Any]:
         """Options for distances between rows of these columns of `scaled`."""
-        kinds = ["nominal" if (self.columns.categorical or [])[k] else "numeric" for k in chosen]
+        kinds = ["nominal" if (self.columns.is_categorical or [])[k] else "numeric" for k in chosen]
         if "nominal" in kinds or self._has_gaps:
             return {"metric": "gower", "kinds": kinds, "ranges": [1] * len(kinds)}
         return {"metric": "cityblock"}
@@ -74,11 +74,11 @@ class Labelled:
         """Each column's relevance to the target, and a function for its redundancy, 0 to 1, with column k."""
         one_of("score", score, SCORES)
         xp, setting, x = self.xp, self.setting, self.columns
-        y = Columns(self.target[:, None], [0], "y", categorical=[self.classes is not None])
+        y = Columns(self.target[:, None], [0], "y", is_categorical=[self.classes is not None])
         if score == "mutual_information":
             bins = max(2, min(_MOST_BINS, math.isqrt(self.n // 4)))
             x, y = (c._replace(values=_with_nan(setting, encode(setting, c, bins).values).mT) for c in (x, y))
-        elif any(x.categorical or ()):
+        elif any(x.is_categorical or ()):
             raise TypeError(f"score {score!r} needs numeric columns: use 'mutual_information' for text and categories")
         elif (self.classes or 0) > 2:  # each class against the rest, since their numbers mean nothing
             indicators = self.target[:, None] == xp.astype(self.backend.arange(self.classes or 0), self.target.dtype)
@@ -86,7 +86,7 @@ class Labelled:
         statistic = STATISTICS["pearson" if score == "correlation" else score]()
 
         def sizes(others: Columns) -> Array:
-            found = xp.astype(xp.abs(statistic(setting, x, others)), setting.wide)
+            found = xp.astype(xp.abs(statistic(setting, x, others)), setting.widest_float)
             return xp.max(xp.where(xp.isnan(found), 0.0, found), axis=1)
 
         def redundancy(k: int) -> Array:
@@ -98,4 +98,4 @@ class Labelled:
 
 def _with_nan(setting: Any, codes: Array) -> Array:
     xp = setting.xp
-    return xp.where(codes < 0, math.nan, xp.astype(codes, setting.wide)) if bool(xp.any(codes < 0)) else codes
+    return xp.where(codes < 0, math.nan, xp.astype(codes, setting.widest_float)) if bool(xp.any(codes < 0)) else codes

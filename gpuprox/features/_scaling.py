@@ -56,7 +56,7 @@ class _Scaler(Transformer):
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
         xp = setting.xp
-        real = getattr(setting.xp, setting.real)
+        real = getattr(setting.xp, setting.result_dtype)
         centred = centring(setting, self, rows, self._narrow)
         divisor = xp.astype(setting.route.to_backend(self._divisor), centred(rows[:0, :]).dtype)
 
@@ -75,10 +75,10 @@ class _Scaler(Transformer):
         def restore(setting: Setting, rows: Array) -> Array:
             xp = setting.xp
             origin, offset, divisor = map(setting.route.to_backend, (self._origin, self._offset, self._divisor))
-            origin, real = xp.astype(origin, setting.wide), getattr(xp, setting.real)
+            origin, real = xp.astype(origin, setting.widest_float), getattr(xp, setting.result_dtype)
             return map_rows(
                 setting.backend,
-                lambda part: xp.astype(xp.astype(part, setting.wide) * divisor + offset + origin, real),
+                lambda part: xp.astype(xp.astype(part, setting.widest_float) * divisor + offset + origin, real),
                 rows,
             )
 
@@ -127,7 +127,7 @@ class Standardizer(_Scaler):
             )
             offset, spread = xp.where(xp.isnan(both[:, :1]), 0.0, both[:, :1]).mT, both[:, 1:].mT
             refuse_infinite(setting, xp.where(xp.isnan(spread), offset, spread))
-            shown = {"center_": xp.astype(origin, setting.wide) + offset}
+            shown = {"center_": xp.astype(origin, setting.widest_float) + offset}
         else:
             moments: Moments = summarize_rows(setting.route, column_moments, rows)
             refuse_infinite(setting, moments.mean)

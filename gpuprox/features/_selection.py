@@ -42,7 +42,11 @@ def _neighbour_score(data: Labelled, subset: Sequence[int]) -> float:
     guesses = xp.take(data.target, xp.clip(found, min=0))
     if data.classes:
         return float(xp.count_nonzero((guesses == data.target) & (found >= 0))) / data.n
-    return -float(xp.mean((xp.astype(guesses, data.setting.wide) - xp.astype(data.target, data.setting.wide)) ** 2))
+    return -float(
+        xp.mean(
+            (xp.astype(guesses, data.setting.widest_float) - xp.astype(data.target, data.setting.widest_float)) ** 2
+        )
+    )
 
 
 def _subset_score(data: Labelled, X: Array, y: Array, score: Any) -> Score:

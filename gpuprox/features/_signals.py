@@ -28,7 +28,7 @@ def _coefficients(transform: Callable[[Namespace, Array], Array], X: Array, k: i
     xp, length = setting.xp, rows.shape[-1]
     if count_of(length if k is None else k, "the length of the rows" if k is None else "k") > length:
         raise ValueError(f"k must be at most the rows' length of {length}, got {k}")
-    real = getattr(xp, setting.real)
+    real = getattr(xp, setting.result_dtype)
     result = map_rows(setting.backend, lambda part: transform(xp, xp.astype(part, real))[..., :k], rows)
     return setting.route.from_backend(result[0, :] if source.is_vector else result)
 

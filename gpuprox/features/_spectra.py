@@ -46,15 +46,15 @@ def _descending(xp: Any, symmetric: Array) -> tuple[Array, Array]:
 def _leading(setting: Setting, apply: Callable[[Array], Array], width: int, k: int, seed: int) -> tuple[Array, Array]:
     """The k leading eigenpairs of a positive operator, by block Lanczos until their residuals are rounding."""
     xp, size = setting.xp, min(width, k + _EXTRA_VECTORS)
-    start = np.random.default_rng(seed).normal(size=(width, size)).astype(setting.real)
-    block = xp.linalg.qr(xp.asarray(start, dtype=setting.wide, device=setting.backend.device))[0]
+    start = np.random.default_rng(seed).normal(size=(width, size)).astype(setting.result_dtype)
+    block = xp.linalg.qr(xp.asarray(start, dtype=setting.widest_float, device=setting.backend.device))[0]
     for _ in range(_MOST_RESTARTS):
         basis, images = block, apply(block)
         while True:
             values, vectors = _descending(xp, basis.mT @ images)
             block = basis @ vectors[:, :size]
             fresh = images @ vectors[:, :size] - block * values[:size]
-            tolerance = 1e-5 if setting.real == "float32" else 1e-10
+            tolerance = 1e-5 if setting.result_dtype == "float32" else 1e-10
             errors = xp.linalg.vector_norm(fresh[:, :k], axis=0) - tolerance * (values[:k] + values[0] / 1e4)
             if basis.shape[1] == width or bool(xp.all(errors <= 0)):
                 return values[:k], block[:, :k]
@@ -69,7 +69,7 @@ def _leading(setting: Setting, apply: Callable[[Array], Array], width: int, k: i
 
 
 def of_sparse(setting: Setting, rows: Any, k: int | None, share: float | None, seed: int) -> Spectrum:
-    xp, (n, width), rows = setting.xp, rows.shape, rows.astype(setting.wide)
+    xp, (n, width), rows = setting.xp, rows.shape, rows.astype(setting.widest_float)
     if not bool(xp.all(xp.isfinite(rows.data))):
         raise ValueError("X must be finite, with no NaN")
     means = rows.T @ xp.ones(n) / n
@@ -99,7 +99,9 @@ class Dense:
             solver = self._by_iteration
         else:
             solver = self._by_covariance if n >= width else self._by_gram
-        for precision in ("float32", "float64")[self.setting.real == "float64" or not self.centres :] if eager else ():
+        for precision in (
+            ("float32", "float64")[self.setting.result_dtype == "float64" or not self.centres :] if eager else ()
+        ):
             self._summarize(solver == self._by_covariance, precision)
             found = solver(precision)
             last = found.singular[found.wanted(self.xp, self.k, self.share) - 1]
@@ -125,10 +127,12 @@ class Dense:
         self.total = xp.sum((spread / self.unit) ** 2)
 
     def _scaled(self, rows: Array) -> Array:
-        return (self.moments.centred(rows) if self.centres else self.xp.astype(rows, self.setting.wide)) / self.unit
+        return (
+            self.moments.centred(rows) if self.centres else self.xp.astype(rows, self.setting.widest_float)
+        ) / self.unit
 
     def _matrix(self, precision: str) -> Array:
-        dtype = self.xp.float32 if precision == "float32" else self.setting.wide
+        dtype = self.xp.float32 if precision == "float32" else self.setting.widest_float
         return map_rows(
             self.setting.backend, lambda part: self.xp.astype(self._scaled(part), dtype, copy=False), self.rows
         )
@@ -151,16 +155,16 @@ class Dense:
 
     def _by_gram(self, precision: str) -> Spectrum:
         xp, matrix = self.xp, self._matrix(precision)
-        squares, left = _descending(xp, xp.astype(matrix @ matrix.mT, self.setting.wide))
+        squares, left = _descending(xp, xp.astype(matrix @ matrix.mT, self.setting.widest_float))
         singular = xp.sqrt(squares[: self.k])
-        vectors = xp.astype(matrix.mT @ xp.astype(left[:, : self.k], matrix.dtype), self.setting.wide)
+        vectors = xp.astype(matrix.mT @ xp.astype(left[:, : self.k], matrix.dtype), self.setting.widest_float)
         return self._spectrum(singular, vectors / xp.where(singular > 0, singular, 1.0))
 
     def _by_iteration(self, precision: str) -> Spectrum:
         xp, matrix = self.xp, self._matrix(precision)
 
         def apply(block: Array) -> Array:
-            return xp.astype(((matrix @ xp.astype(block, matrix.dtype)).mT @ matrix).mT, self.setting.wide)
+            return xp.astype(((matrix @ xp.astype(block, matrix.dtype)).mT @ matrix).mT, self.setting.widest_float)
 
         squares, vectors = _leading(self.setting, apply, self.width, self.k or 0, self.seed)
         return self._spectrum(xp.sqrt(squares), vectors)

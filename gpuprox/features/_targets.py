@@ -31,7 +31,7 @@ def read_target(setting: Setting, y: Any, n: int) -> tuple[Array, int | None]:
     codes = dense_codes(setting.backend, bool_as_uint8(xp, values)[None, :])[0, :]
     classes = int(xp.max(codes)) + 1
     # Whole numbers that seldom repeat are quantities.
-    return (values, None) if columns.categorical != [True] and classes > max(20, n / 4) else (codes, classes)
+    return (values, None) if columns.is_categorical != [True] and classes > max(20, n / 4) else (codes, classes)
 
 
 def read_classes(setting: Setting, y: Any, n: int) -> tuple[Array, int]:

@@ -18,7 +18,7 @@ from gpuprox.neighbors import knn
 
 def _relief(data: Labelled, neighbors: int) -> Array:
     """How much more each attribute differs from a row's nearest of other classes than from those of its own."""
-    xp, wide = data.xp, data.setting.wide
+    xp, wide = data.xp, data.setting.widest_float
     classes = data.classes or read_classes(data.setting, data.target, data.n)[1]
     rows = xp.where(data.identifiers, 0.0, data.scaled)
     options = data.measure(list(range(data.width)))
@@ -64,4 +64,4 @@ def attribute_weights(
             _relief(data, count_of(neighbors, "neighbors")) if method == "relieff" else data.scorer(method)[0], min=0
         )
         merit = merit if bool(xp.any(merit > 0)) else xp.ones_like(merit)
-        return data.setting.route.from_backend(xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.real)))
+        return data.setting.route.from_backend(xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.result_dtype)))

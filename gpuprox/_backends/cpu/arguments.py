@@ -14,6 +14,8 @@ import numpy as np
 
 from gpuprox._types import Array
 
+_CACHE_LINE = 64
+
 
 class JobArguments(NamedTuple):
     """What stays the same through a job. The program's scalars follow it, as doubles."""
@@ -81,7 +83,15 @@ def address(array: Array | None) -> int:
         return array.ctypes.data
 
 
-def aligned_bytes(size: int, zeroed: bool = True) -> np.ndarray:
-    """At least this many bytes, starting on a cache line."""
-    space = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
-    return space[-address(space) % 64 :]
+class AlignedSpace:
+    """Owns some bytes, whose `address` is the start of a cache line."""
+
+    def __init__(self, size: int, zeroed: bool = True) -> None:
+        self._size = size
+        self._bytes = (np.zeros if zeroed else np.empty)(size + _CACHE_LINE, np.uint8)
+        start = address(self._bytes)
+        self._skipped = -start % _CACHE_LINE
+        self.address = start + self._skipped
+
+    def view(self, dtype: type) -> np.ndarray:
+        return self._bytes[self._skipped : self._skipped + self._size].view(dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.cpu import kernels, target, threads
-from gpuprox._backends.cpu.arguments import JobArguments, Step, address, aligned_bytes, pack_job, pack_step
+from gpuprox._backends.cpu.arguments import AlignedSpace, JobArguments, Step, address, pack_job, pack_step
 from gpuprox._backends.cpu.kernels import Tile
 from gpuprox._backends.cpu.lower import ColumnsInLanes, Layout
 from gpuprox._backends.cpu.schedule import MIN_STEP_WORK, X_BLOCK_ROWS, Split, split_list, split_pairs
@@ -18,13 +18,14 @@ from gpuprox._backends.cpu.sinks import Sink
 from gpuprox._backends.cpu.target import Compiled
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
 from gpuprox._inputs.limits import Share
-from gpuprox._types import Array
+from gpuprox._types import Array, dtype_name
 
 _Y_BLOCK_BYTES = 384 * 1024  # of transposed rows: well within the second-level cache
 _IN_PLACE_Y_BLOCK_BYTES = 2**22  # of rows that are read in place, from the last-level cache
 MAX_PANEL_WIDTH = 4096  # wider rows would not leave one panel in the cache
 _FINISH_COST = 24  # of a pair, in instructions
-_ONE_BATCH = np.zeros(3, np.int64)
+_ONE_BATCH = np.zeros(3, np.int64)  # the batch table of a job with no batch axes
+_ONE_BATCH_ADDRESS = address(_ONE_BATCH)
 
 RunStep = Callable[[Step], None]
 
@@ -58,12 +59,16 @@ class Launch:
     def pairs_per_cell(self) -> int:
         return 1 if self.layout_type.has_one_pair else self.lanes
 
+    @property
+    def is_tiny(self) -> bool:
+        return self.batches * self.n * self.m * self.pair_work <= MIN_STEP_WORK / 16
+
     def rows_address(self, values: Array) -> int:
         return address(values)
 
     def bind(self, job: Job) -> None:
         self.job = job
-        self._batch_table = job.batch_table() if self.batch_shape else _ONE_BATCH
+        self._batch_table = job.batch_table() if self.batch_shape else None
         x, y, operands = job.x, job.y, job.column_operands
         arguments = JobArguments(
             x=self.rows_address(x.values),
@@ -79,7 +84,7 @@ class Launch:
             width=self.width,
             column_operands=address(operands),
             column_operand_count=0 if operands is None else operands.shape[-2],
-            batch_table=address(self._batch_table),
+            batch_table=address(self._batch_table) or _ONE_BATCH_ADDRESS,
             diagonal=NO_DIAGONAL if job.diagonal is None else job.diagonal,
         )
         self._packed_job = pack_job(arguments, [job.scalars[name] for name in job.program.scalar_names])
@@ -87,10 +92,12 @@ class Launch:
     def choose_tile(self) -> Tile:
         """Also sets the size of a block of y, and of the scratch space that holds it."""
         tile = kernels.largest_tile(self.job.program, self.target)
-        pays_for_own_kernel = self.batches * self.n * self.m * self.pair_work > MIN_STEP_WORK / 16
-        if pays_for_own_kernel and self.n < min(tile.rows, 3):
+        if self.is_tiny:  # it pays neither for a kernel of its own, nor for any planning
+            self._set_y_block(tile.vectors * self.pairs_per_cell)
+            return tile
+        if self.n < min(tile.rows, 3):
             tile = Tile(1, tile.vectors)
-        elif pays_for_own_kernel and self.m <= self.pairs_per_cell:
+        elif self.m <= self.pairs_per_cell:
             tile = Tile(tile.rows, 1)
 
         if self.layout_type.has_one_pair:
@@ -101,15 +108,19 @@ class Launch:
             block_bytes = min(block_bytes, self.job.limits.bytes_for(Share.SCRATCH) / 4)
         tile_width = tile.vectors * self.pairs_per_cell
         tiles = min(int(block_bytes // (tile_width * self.row_bytes)), -(-self.m // tile_width))
-        self.y_block_rows = tile_width * max(1, tiles)
-        if not self.layout_type.has_one_pair:
-            self.scratch_bytes = self.y_block_rows * self.row_bytes
+        self._set_y_block(tile_width * max(1, tiles))
         return tile
+
+    def _set_y_block(self, rows: int) -> None:
+        self.y_block_rows = rows
+        self.scratch_bytes = 0 if self.layout_type.has_one_pair else rows * self.row_bytes
 
     def prepare_all_pairs(self, sink: Sink) -> Split:
         """Compile the kernel whose tile suits the shape, and split the work for it."""
         tile = self.choose_tile()
         self.kernel = kernels.all_pairs(self.writer, self.job.program, sink, tile, self.layout_type, self.target)
+        if self.is_tiny:
+            return Split([(0, self.batches)], [(0, self.n)], [[(0, self.m)]])
         x_unit = X_BLOCK_ROWS if self.job.is_symmetric else tile.rows
         thread_count = threads.thread_count(self.job.limits)
         return split_pairs(
@@ -118,14 +129,14 @@ class Launch:
 
     def run(self, tasks: list[list[Step]], perform: Callable[[RunStep, Step], None] | None = None) -> None:
         """Run each step with its thread's scratch space: directly, or through `perform(run_step, step)`."""
-        scratch_spaces: dict[int, np.ndarray] = {}
+        scratch_spaces: dict[int, AlignedSpace] = {}
 
-        def run_step(scratch: np.ndarray, step: Step) -> None:
-            self.kernel.run(self._packed_job, pack_step(*step), address(scratch), self.y_block_rows)
+        def run_step(scratch: AlignedSpace, step: Step) -> None:
+            self.kernel.run(self._packed_job, pack_step(*step), scratch.address, self.y_block_rows)
 
         def work(worker: int, step: Step) -> int:
             if worker not in scratch_spaces:
-                scratch_spaces[worker] = aligned_bytes(self.scratch_bytes, zeroed=self.layout_type.is_sparse)
+                scratch_spaces[worker] = AlignedSpace(self.scratch_bytes, zeroed=self.layout_type.is_sparse)
             if perform:
                 perform(partial(run_step, scratch_spaces[worker]), step)
             else:
@@ -134,16 +145,18 @@ class Launch:
             return rows * max(1, step.y_stop - step.y_start)
 
         limits = self.job.limits
-        allowed = limits.bytes_for(Share.SCRATCH)
-        if self.scratch_bytes * len(tasks) > allowed:
-            affordable = max(1, int(allowed // self.scratch_bytes))
+        if len(tasks) > 1 and self.scratch_bytes:
+            affordable = max(1, int(limits.bytes_for(Share.SCRATCH) // self.scratch_bytes))
             limits = limits._replace(threads=min(threads.thread_count(limits), affordable))
         threads.run(work, tasks, limits)
 
     def _run_list(self, kernel: Compiled, **fields: int) -> None:
         self.kernel = kernel
         item_work = 8 * self.pair_work + 32  # a listed row is not reused, so it is bound by memory
-        steps = split_list(self.batches, self.n, item_work, threads.thread_count(self.job.limits))
+        if self.batches * self.n * item_work <= MIN_STEP_WORK:
+            steps = [((0, self.batches), (0, self.n))]
+        else:
+            steps = split_list(self.batches, self.n, item_work, threads.thread_count(self.job.limits))
         self.run([[Step(*batches, *items, out_batch_stride=self.n, **fields)] for batches, items in steps])
 
     def listed_pairs(self) -> np.ndarray:
@@ -161,7 +174,7 @@ class Launch:
         if out is None:
             out = np.empty((*self.batch_shape, self.n, self.width if gives_values else 0), self.dtype)
         layout_type = self.layout_type if self.layout_type.is_sparse else ColumnsInLanes
-        kernel = kernels.single_rows(self.job.program, out.dtype.name, layout_type, self.target)
+        kernel = kernels.single_rows(self.job.program, dtype_name(out), layout_type, self.target)
         self._run_list(kernel, out=address(out), out_row_stride=out.shape[-1], out_stats=address(stats))
         return Rows(out if gives_values else self.job.x.values, stats if stat_count else None)
 

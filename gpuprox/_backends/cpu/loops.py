@@ -12,7 +12,7 @@ import numpy as np
 from numba.extending import intrinsic, overload, register_jitable
 
 from gpuprox._backends.cpu import threads
-from gpuprox._backends.cpu.arguments import address, aligned_bytes
+from gpuprox._backends.cpu.arguments import AlignedSpace, address
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
 from gpuprox._backends.cpu.target import compiled_once
 from gpuprox._compiler import loops
@@ -65,14 +65,14 @@ def run_loop(
     run = _callable(loop, loops.argument_types(arguments))
     own_arguments = [argument if isinstance(argument, int) else address(argument) for argument in arguments]
     scratch_bytes = 8 * scratch_size
-    scratch_spaces: dict[int, np.ndarray] = {}
+    scratch_spaces: dict[int, AlignedSpace] = {}
     stop_flag = np.zeros(1, np.int64)
 
     def work(worker: int, block: Block) -> None:
         if worker not in scratch_spaces:
-            scratch_spaces[worker] = aligned_bytes(scratch_bytes)
+            scratch_spaces[worker] = AlignedSpace(scratch_bytes)
         start, stop = block
-        scratch = address(scratch_spaces[worker])
+        scratch = scratch_spaces[worker].address
         run(address(jobs[start:]), stop - start, scratch, scratch_size, address(stop_flag), *own_arguments)
 
     affordable = max(1, int(limits.bytes_for(Share.SCRATCH) // scratch_bytes))
@@ -81,4 +81,4 @@ def run_loop(
     steps = blocks_by_work(job_work, step_work(float(job_work.sum()), thread_count))
     interrupt = (lambda: stop_flag.fill(1)) if job_work.max() > MAX_STEP_WORK else None
     threads.run(work, [[step] for step in steps], limits._replace(threads=thread_count), interrupt)
-    return scratch_spaces.popitem()[1][:scratch_bytes].view(np.int64)
+    return scratch_spaces.popitem()[1].view(np.int64)

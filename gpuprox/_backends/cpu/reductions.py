@@ -50,7 +50,7 @@ def nearest(launch: Launch, best: HeapTopK) -> None:
         return
     split = launch.prepare_all_pairs(sinks.NearestSink())
     # No two threads may share a heap, so each further group of blocks of y gets its own.
-    others = [HeapTopK(best.rows_shape, best.k, launch.dtype.name) for _ in split.y_groups[1:]]
+    others = [HeapTopK(best.rows_shape, best.k, launch.job.program.compute_dtype) for _ in split.y_groups[1:]]
     tasks = []
     for y_group, heaps in zip(split.y_groups, [best, *others]):
         of_group = split._replace(y_groups=[y_group])
@@ -94,7 +94,7 @@ def within(launch: Launch, reduction: Within) -> Pairs:
 
 
 def fold(launch: Launch, reduction: Fold) -> State:
-    sink = sinks.FoldSink(reduction.traced_update(launch.dtype.name))
+    sink = sinks.FoldSink(reduction.traced_update(launch.job.program.compute_dtype))
     split = launch.prepare_all_pairs(sink) if launch.batches * launch.n * launch.m else None
     states = np.empty((*launch.batch_shape, launch.n, len(reduction.init), launch.pairs_per_cell), launch.dtype)
     states[...] = np.array(reduction.init)[:, None]

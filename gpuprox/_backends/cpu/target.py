@@ -20,9 +20,9 @@ _compiling = threading.Lock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
-    """A processor's name and features, as LLVM spells them."""
+    """A processor's name and features, as LLVM spells them. Kernels are cached for each instance."""
 
     cpu: str
     features: str
