@@ -6,13 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpuprox._inputs.arrays import count_of, number_of
-from gpuprox._inputs.door import read_data
-from gpuprox._inputs.options import read_request
+from gpuprox._inputs.arrays import count_of, is_dask, number_of
+from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
 from gpuprox._measures import CATALOGUE, find_measure
 from gpuprox._measures.from_mean import distance_from_mean
 from gpuprox._pairwise.cache import ReferenceCache
-from gpuprox._pairwise.call import Call
+from gpuprox._pairwise.call import Call, read_rows
 from gpuprox._pairwise.comparison import batch_shape_of
 from gpuprox._pairwise.searches import CappedRadiusCollector, NearestCollector, RadiusCollector
 from gpuprox._results import Neighbors, RadiusNeighbors
@@ -20,21 +19,46 @@ from gpuprox._types import Array
 from gpuprox.measure import Measure
 
 
-def cache_of(Y: Array, argument: str, metric: str | Measure, options: Mapping[str, Any]) -> ReferenceCache:
-    """A reference for one call, which copies nothing."""
+def _cache_fitted_on(fitted: ReferenceCache, Y: Array, argument: str, options: Mapping[str, Any]) -> ReferenceCache:
+    refuse_others(options, tuple(Resources.__annotations__), "a Reference as the metric")
+    fitted = fitted.fitted_on or fitted
+    if is_dask(fitted.data.array):
+        raise TypeError("a Reference as the metric cannot be fitted on a Dask array: fit it on a computed sample")
+    request = fitted.request._replace(limits=read_limits(options, fitted.request.limits))
+    data = read_rows(Y, argument, request, like=fitted.data)
+    batch_shape_of(data.array, fitted.data.array)
+    return ReferenceCache(request, data, is_kept=False, fitted_on=fitted)
+
+
+def cache_of(Y: Array, argument: str, metric: Any, options: Mapping[str, Any]) -> ReferenceCache:
+    """A reference for one call, which copies nothing. `metric` is a name, a `Measure` or a `Reference`."""
+    if not isinstance(metric, str | Measure) and hasattr(metric, "_cache"):
+        if metric._cache.data.array.ndim > 2:
+            raise ValueError("a Reference as the metric must have no batch axes: make one for each batch")
+        return _cache_fitted_on(metric._cache, Y, argument, options)
     request = read_request(find_measure(metric), options)
-    data = read_data(Y, argument, reads=request.measure.reads, kinds=options.get("kinds"))
-    return ReferenceCache(request, data, is_kept=False)
+    return ReferenceCache(request, read_rows(Y, argument, request), is_kept=False)
 
 
 def call_of(
-    X: Array, Y: Array | None, metric: str | Measure, options: Mapping[str, Any], out: Array | None = None
+    X: Array,
+    Y: Array | None,
+    metric: Any,
+    options: Mapping[str, Any],
+    out: Array | None = None,
+    default_metric: str = "euclidean",
 ) -> Call:
-    """The call of a function between rows, for which `Y` is by default `X`."""
+    """The call of a function between rows. `Y` is by default `X`, and the metric may stand in its place."""
+    if isinstance(Y, str | Measure):
+        if metric != default_metric:
+            raise TypeError(f"the metric is given twice: as {Y!r} in the place of Y, and as {metric!r}")
+        Y, metric = None, Y
     if Y is None:
         return Call(cache_of(X, "X", metric, options), None, {}, out)
     if X is None:
         raise TypeError("X must be an array or a table, got None")
+    if hasattr(type(Y), "_device_array"):
+        raise TypeError("Y is a Reference: call its own method to compare with its rows, or pass it as metric=")
     return Call(cache_of(Y, "Y", metric, options), X, {}, out)
 
 
@@ -82,6 +106,6 @@ def distances_from_mean(X: Array, reference: Array | None, options: Mapping[str,
     fitted = cache_of(rows, argument, distance_from_mean, options)
     if fitted.data.is_vector:
         raise ValueError("the reference must be a matrix of rows from the distribution, got a vector")
-    data = fitted.data if reference is None else read_data(X, "X", like=fitted.data.schema)
-    batch_shape_of(data.array, fitted.data.array)
-    return Call(ReferenceCache(fitted.request, data, is_kept=False, fitted_on=fitted), None, {}).paired()
+    if is_dask(fitted.data.array):
+        raise TypeError("mahalanobis does not take Dask arrays: compute them first")
+    return Call(fitted if reference is None else _cache_fitted_on(fitted, X, "X", {}), None, {}).paired()

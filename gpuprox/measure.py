@@ -62,15 +62,20 @@ class Measure:
     `ranks(rows)`, and for `product(rows, others)`, which is `rows @ others.mT` with the same bits for a row in any
     block."""
     check: Hook | None = None
-    """`(xp, rows, argument)` raises for rows outside the domain, or gives a warning and a mask of its rows."""
+    """`(xp, rows, argument)` raises for rows outside the domain. It may give warnings, as (message, mask of rows)."""
     rescale: Hook | None = None
-    """`(xp, a, b, over)` gives rows whose totals cannot overflow or underflow, and the factor to put back."""
+    """`(xp, a, b, over)` gives rows whose totals cannot overflow or underflow, a unit that is positive if they
+    could be rescaled, and the factors to put back. It may give None where there is no need."""
     reads: Literal["numbers", "presence", "codes", "mixed"] = "numbers"
     """What the values of a row stand for."""
     accepts: frozenset[str] = frozenset({"w", "omit", "sparse"})
     """Which of "w", "omit", "sparse" and "bits" apply. With "gaps", the term handles missing values itself."""
     undefined: str = ""
     """The rows for which `prepare` gives NaN, in words."""
+    needs_float64: bool = False
+    """Whether `encode` gives rows that float32 would round too much, so that even a float32 result needs float64."""
+    column_names: tuple[frozenset[str], ...] = ()
+    """For a measure that reads columns by position, the lower-case words by which each is found in a table."""
     reflexive: bool = False
     """Whether, in a matrix of rows against themselves under "omit", a row is at distance 0 and similarity 1 from
     itself even if all its values are missing."""

@@ -9,12 +9,12 @@ from gpuprox._calls import call_of, nearest_neighbors, neighbors_within
 from gpuprox._inputs.options import Options
 from gpuprox._results import Neighbors, RadiusNeighbors
 from gpuprox._types import Array
-from gpuprox.measure import Measure
+from gpuprox.reference import Metric
 
 
 @on_data_device
 def knn(
-    X: Array, Y: Array | None = None, metric: str | Measure = "euclidean", *, k: int, **options: Unpack[Options]
+    X: Array, Y: Array | None = None, metric: Metric = "euclidean", *, k: int, **options: Unpack[Options]
 ) -> Neighbors:
     """The `k` rows of `Y` nearest to each row of `X`, in order of distance and then of index.
 
@@ -30,7 +30,7 @@ def knn(
 def radius_neighbors(
     X: Array,
     Y: Array | None = None,
-    metric: str | Measure = "euclidean",
+    metric: Metric = "euclidean",
     *,
     radius: float | None = None,
     min_similarity: float | None = None,

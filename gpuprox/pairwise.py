@@ -12,13 +12,14 @@ from gpuprox._inputs.options import Options
 from gpuprox._numerics.condensed import to_condensed, to_square
 from gpuprox._types import Array
 from gpuprox.measure import Measure
+from gpuprox.reference import Metric
 
 
 @on_data_device
 def cdist(
     X: Array,
     Y: Array | None = None,
-    metric: str | Measure = "euclidean",
+    metric: Metric = "euclidean",
     *,
     out: Array | None = None,
     **options: Unpack[Options],
@@ -27,12 +28,12 @@ def cdist(
 
     Args:
         X: Rows, of shape (..., n, width). Leading axes are batches that broadcast, and a vector is one row.
-        Y: The reference rows, on which a measure is fitted. By default `X`.
-        metric: A name from `measures()`, or a `Measure`.
+        Y: The reference rows, on which a measure is fitted. By default `X`, and the metric may then stand here.
+        metric: A name from `measures()`, a `Measure`, or a `Reference`, whose measure, options and fit then apply.
         out: An array in C order to write the result to. It may be memory-mapped.
         w: A weight for each column: a sequence, or a mapping in which unnamed columns weigh 1.
         nan_policy: "propagate", "omit" to compare each pair on the attributes that both have, or "raise".
-        dtype: float32 or float64. By default float32 for such input, and float64 for anything else.
+        dtype: Of the result: float32 or float64. By default float32 for such input, and float64 for anything else.
         bits: Says that rows are `packbits` bytes holding this many bits.
         memory: Bytes of workspace, beyond the result and the prepared rows. By default 256 MiB.
         threads: How many to use on the CPU. By default, all.
@@ -51,7 +52,7 @@ def cdist(
 def similarity(
     X: Array,
     Y: Array | None = None,
-    metric: str | Measure = "cosine",
+    metric: Metric = "cosine",
     *,
     out: Array | None = None,
     **options: Unpack[Options],
@@ -61,13 +62,11 @@ def similarity(
     >>> float(gp.similarity([1, 1, 0, 1], [1, 0, 1, 1], "jaccard"))
     0.5
     """
-    return similarities(call_of(X, Y, metric, options, out))
+    return similarities(call_of(X, Y, metric, options, out, default_metric="cosine"))
 
 
 @on_data_device
-def pdist(
-    X: Array, metric: str | Measure = "euclidean", *, out: Array | None = None, **options: Unpack[Options]
-) -> Array:
+def pdist(X: Array, metric: Metric = "euclidean", *, out: Array | None = None, **options: Unpack[Options]) -> Array:
     """The upper triangle of `cdist(X)`, row by row, as SciPy orders it. The square matrix is never made.
 
     >>> gp.pdist([[0, 2], [2, 0], [3, 1], [5, 1]], "cityblock")
@@ -78,15 +77,15 @@ def pdist(
 
 @on_data_device
 def paired_distances(
-    X: Array, Y: Array, metric: str | Measure = "euclidean", *, out: Array | None = None, **options: Unpack[Options]
+    X: Array, Y: Array, metric: Metric = "euclidean", *, out: Array | None = None, **options: Unpack[Options]
 ) -> Array:
     """The dissimilarity of each row of `X` to the same row of `Y`. Either may be a single row.
 
     >>> gp.paired_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
     array([5., 1.])
     """
-    if Y is None:
-        raise TypeError("Y must be an array or a table, got None")
+    if Y is None or isinstance(Y, str | Measure):
+        raise TypeError(f"Y must be an array or a table, got {Y!r}")
     return call_of(X, Y, metric, options, out).paired()
 
 
@@ -104,7 +103,7 @@ def mahalanobis(X: Array, reference: Array | None = None, **options: Unpack[Opti
 
 @on_data_device
 def blocks(
-    X: Array, Y: Array | None = None, metric: str | Measure = "euclidean", **options: Unpack[Options]
+    X: Array, Y: Array | None = None, metric: Metric = "euclidean", **options: Unpack[Options]
 ) -> Iterator[tuple[slice, slice, Array]]:
     """Yield `(rows, columns, block)`, where `block` is `cdist(X, Y)[..., rows, columns]` and fits within `memory`.
 

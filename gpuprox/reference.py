@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import cache_of, nearest_neighbors, neighbors_within, similarities
 from gpuprox._inputs.arrays import snapshot
-from gpuprox._inputs.options import Options, Resources, read_request
-from gpuprox._measures import find_measure
+from gpuprox._inputs.options import Options, Resources
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call
 from gpuprox._results import Neighbors, RadiusNeighbors
@@ -24,6 +23,8 @@ class Reference:
     `memory`, `threads` and `progress`, and with no `X` compares the reference with itself. What was fitted is
     in `fitted`, and also stands as attributes: `kinds` and `ranges`, `variance`, or `mean` and `covariance`.
 
+    As the `metric` of any function, it compares other rows under its own measure, options and fit.
+
     >>> reference = gp.Reference([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]], "mahalanobis")
     >>> reference.covariance
     array([[2.5, 1.5],
@@ -35,20 +36,11 @@ class Reference:
     _cache: ReferenceCache
 
     @on_data_device
-    def __init__(self, Y: Array, metric: str | Measure = "euclidean", **options: Unpack[Options]) -> None:
-        self._metric = metric
-        self._options = {name: snapshot(value) for name, value in options.items()}
-        borrowed = cache_of(Y, "Y", metric, self._options)
-        data = borrowed.data._replace(array=snapshot(borrowed.data.array), table=None)
-        self._cache = ReferenceCache(borrowed.request, data, is_kept=True)
+    def __init__(self, Y: Array, metric: Metric = "euclidean", **options: Unpack[Options]) -> None:
+        borrowed = cache_of(Y, "Y", metric, {name: snapshot(value) for name, value in options.items()})
+        data = borrowed.data._replace(array=snapshot(borrowed.data.array), table=None, row_labels=None)
+        self._cache = ReferenceCache(borrowed.request, data, is_kept=True, fitted_on=borrowed.fitted_on)
         Call(self._cache, None, {}).prepare_reference()
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._cache.data, self._metric, self._options
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        data, self._metric, self._options = state
-        self._cache = ReferenceCache(read_request(find_measure(self._metric), self._options), data, is_kept=True)
 
     def __repr__(self) -> str:
         return f"<Reference of shape {tuple(self._cache.data.array.shape)} under {self.measure.name}>"
@@ -109,3 +101,6 @@ class Reference:
     ) -> RadiusNeighbors:
         """The rows of the reference that are within a threshold. See `gpuprox.radius_neighbors`."""
         return neighbors_within(Call(self._cache, X, resources), radius, min_similarity, max_neighbors)
+
+
+Metric: TypeAlias = str | Measure | Reference

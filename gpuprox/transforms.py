@@ -11,7 +11,8 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import as_array, is_table, number_of
+from gpuprox._inputs.arrays import is_table, number_of
+from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
 from gpuprox._numerics.exact import around_nan

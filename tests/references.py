@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.spatial import distance
-from scipy.stats import entropy, rankdata
+from scipy.stats import entropy
 from sklearn.metrics.pairwise import haversine_distances
 
 import gpuprox as gp
@@ -70,7 +70,7 @@ def _pair(name, a, b, w, options):
         case "jensenshannon":
             return np.nan_to_num(distance.jensenshannon(w * p, w * q))
         case "spearman":
-            return distance.correlation(rankdata(a), rankdata(b), w)
+            return distance.correlation(weighted_ranks(a, w), weighted_ranks(b, w), w)
         case "seuclidean":
             return np.sqrt(w @ ((a - b) ** 2 / options["V"]))
         case "gower":
@@ -104,3 +104,8 @@ def expected(name, x, y, w=None, omit=False, **options):
             with np.errstate(all="ignore"):
                 out[i, j] = _pair(name, x[i, kept], y[j, kept], w[kept] * growth, options | own)
     return out
+
+
+def weighted_ranks(values, w):
+    """The weight below each value, and half of the weight at it."""
+    return (values[:, None] > values) @ w + (values[:, None] == values) @ w / 2

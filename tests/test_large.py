@@ -98,7 +98,7 @@ def test_offsets_are_64_bit(tmp_path):
 
     n = 65_537
     rows = Rows(np.arange(n, dtype="float32")[:, None])
-    program = programs_of(Specialization(gp.measures()["cityblock"], Dtypes("float32", "float32"))).distance
+    program = programs_of(Specialization(gp.measures()["cityblock"], Dtypes("float32", "float32", "float32"))).distance
     for sink, size, last in (
         (sinks.MatrixSink(), n * n, [2, 1, 0]),
         (sinks.CondensedSink(), n * (n - 1) // 2, [1, 2, 1]),

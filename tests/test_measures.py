@@ -69,6 +69,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", sorted(set(MEASURES) - {"haversine"}))
+@pytest.mark.filterwarnings("ignore:many Gower terms are capped")
 def test_declared_invariances_hold_and_no_others(name, rng):
     x, y, options = sample(rng, name, 6), sample(rng, name, 19), OPTIONS.get(name, {})
     before = gp.cdist(x, y, name, **options)
@@ -95,8 +96,10 @@ def test_minkowski_orders(engine, p, real, rng):
 def test_bits_and_booleans(engine, name, real, rng):
     x, options = rng.random((9, 77)) < 0.4, {"dtype": real, **OPTIONS.get(name, {})}
     packed, answer = np.packbits(x, axis=1), expected(name, x, x[:5], **OPTIONS.get(name, {}))
-    packed[::2, -1] |= 7  # past the last bit
     close(engine.cdist(packed, packed[:5], name, bits=77, **options), answer, real)
+    packed[::2, -1] |= 7
+    with pytest.warns(UserWarning, match="set bits past the first 77 are ignored"):
+        close(engine.cdist(packed, packed[:5], name, bits=77, **options), answer, real)
     close(engine.cdist(x, x[:5], name, **options), answer, real)
 
 

@@ -46,7 +46,7 @@ def test_daisy_on_tables(case):
     values = {
         c["name"]: pd.Categorical(c["values"], c["levels"], True) if c.get("levels") else c["values"] for c in columns
     }
-    kinds = {c["name"]: c["kind"] for c in columns if c["kind"] == "asymmetric"}
+    kinds = {c["name"]: c["kind"] for c in columns if c["kind"] in ("asymmetric", "nominal")}
     w = case["weights"] and dict(zip(values, case["weights"]))
     close(gp.cdist(pd.DataFrame(values), metric="gower", kinds=kinds, w=w), answer(case))
 
@@ -101,7 +101,7 @@ def test_categories_are_matched_by_value_and_terms_are_capped(table):
     queries = pd.DataFrame({"size": [1, 99], "kind": pd.Categorical(["b", "new"], ["new", "b"])})
     close(pickle.loads(pickle.dumps(reference)).cdist(queries), [[0.75, 0.25], [1, 1]])
     close(reference.cdist(queries.iloc[0]), [0.75, 0.25])
-    close(reference.ranges, [0, 2])
+    assert reference.ranges == {"size": 2}
     with pytest.raises(TypeError, match="must be a table"):
         reference.cdist([[0, 1]])
 

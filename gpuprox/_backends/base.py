@@ -14,7 +14,7 @@ import numpy as np
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.loops import Loop
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
-from gpuprox._inputs.limits import DEFAULT_MEMORY, Limits, Share
+from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._types import Array, DType, Namespace
 
 Item = TypeVar("Item")
@@ -104,8 +104,8 @@ class Backend(Protocol):
 
     def ensure_room(self, size: int, shape: tuple[int, ...], advice: str) -> None:
         """Refuse at once to make a result that cannot fit."""
-        if size > DEFAULT_MEMORY and size > (free := self.free_bytes()):
-            sizes = f"needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free"
+        if size > UNCHECKED_BYTES and size > (free := self.free_bytes()):
+            sizes = f"needs {size / 2**30:,.2f} GiB, and {free / 2**30:,.2f} GiB are free"
             raise MemoryError(f"a result of shape {shape} {sizes}: {advice}")
 
     def block_bytes(self, limits: Limits, share: float = Share.SCRATCH) -> float:

@@ -14,6 +14,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import gpu_number
 from gpuprox._backends.routes import JaxRoute, Route, StreamingRoute, TorchRoute
 from gpuprox._inputs.arrays import is_array, is_sparse, is_traced, library
+from gpuprox._inputs.forking import no_fork
 from gpuprox._types import Array, Namespace, widest_float
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ def _check_already_on(device: str, array: Array) -> None:
 
 @cache
 def _cpu_route() -> Route:
-    from gpuprox._backends.cpu.backend import Cpu
+    with no_fork:
+        from gpuprox._backends.cpu.backend import Cpu
 
     return Route(Cpu(), "numpy")
 

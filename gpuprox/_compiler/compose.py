@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._compiler.graph import ZERO, Node, X, Y, node
+from gpuprox._compiler.graph import ZERO, Node, X, Y, node, walk
 from gpuprox._compiler.over import WIDTH, X_STAT, Y_STAT, Over, OverBits, OverStored
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.proofs import is_symmetric, spreads_nan
@@ -32,6 +32,7 @@ class Dtypes(NamedTuple):
 
     compute: str
     storage: str
+    result: str
     packed: bool = False
     sparse: bool = False
 
@@ -64,24 +65,34 @@ class MeasurePrograms:
 
     @cached_property
     def distance(self) -> Program:
-        return self._program(self._nan_for_missing(self._values[0]))
+        return self._pair_program(self._nan_for_missing(self._values[0]))
 
     @cached_property
     def similarity(self) -> Program:
-        return self._program(self._nan_for_missing(self._values[1]))
+        return self._pair_program(self._nan_for_missing(self._values[1]))
 
     @cached_property
     def distance_if_similar(self) -> Program:
         """The distance where the similarity is at least `MIN_SIMILARITY`, and elsewhere NaN."""
         distance, similarity = self._values
-        return self._program(self.xp.repair(similarity >= MIN_SIMILARITY, self._nan_for_missing(distance), np.nan))
+        return self._pair_program(self.xp.repair(similarity >= MIN_SIMILARITY, self._nan_for_missing(distance), np.nan))
 
     @cached_property
     def prepare(self) -> Program | None:
         """Maps each row, before any pair is measured."""
         if self.measure.prepare is None or self._prepares_each_pair:
             return None
-        return self._program(call_hook(self.measure.prepare, self.keywords, self.xp, Symbol(X), self._over()))
+        return self._program(self._prepared(Symbol(X), self._over()))
+
+    def _prepared(self, row: Symbol, over: Over) -> Symbol:
+        assert self.measure.prepare
+        prepared = Symbol(number_node(call_hook(self.measure.prepare, self.keywords, self.xp, row, over)))
+        if not prepared.node.per_column:
+            raise TraceError(
+                f"the prepare of {self.measure.name!r} gives one number for a row, but must give one for each column: "
+                "add 0 * a to repeat it"
+            )
+        return prepared
 
     @cached_property
     def row_stat(self) -> Program | None:
@@ -107,10 +118,23 @@ class MeasurePrograms:
 
     @cached_property
     def min_width(self) -> int:
-        return 1 + max(self.distance.columns_picked, default=0)
+        return 1 + max(self.columns_picked, default=0)
+
+    @cached_property
+    def columns_picked(self) -> list[int]:
+        """The columns that any of the measure's functions reads by position, as in `a[..., 3]`."""
+        roots = [*(value.node for value in self._values), *(self.prepare.outputs if self.prepare else ())]
+        return [n.value for n in walk(roots) if n.op in ("x_at", "y_at")]
+
+    @cached_property
+    def repairs_underflow(self) -> bool:
+        return UNDERFLOW_FROM.node.value in self.distance.scalar_names
 
     def _program(self, output: Any) -> Program:
         return Program([number_node(output)], self.dtypes.compute, self.dtypes.storage)
+
+    def _pair_program(self, output: Any) -> Program:
+        return Program([number_node(output)], self.dtypes.compute, self.dtypes.storage, self.dtypes.result)
 
     def _over(self, present: Symbol | None = None) -> Over:
         if self.dtypes.packed:
@@ -167,7 +191,7 @@ class MeasurePrograms:
             a, b = (xp.where(xp.isnan(row), 0, row) for row in (a, b))
         over = self._over(present)
         if measure.prepare and self._prepares_each_pair:
-            a, b = (call_hook(measure.prepare, self.keywords, xp, row, over) for row in (a, b))
+            a, b = (self._prepared(row, over) for row in (a, b))
 
         totals = self._totals(a, b, over)
         values = self._finish(totals, over)
@@ -208,14 +232,22 @@ class MeasurePrograms:
         """Measure again, in the units that `rescale` gives, each pair whose totals overflowed or underflowed."""
         assert self.measure.rescale
         xp = self.xp
+        rescaling = call_hook(self.measure.rescale, self.keywords, xp, a, b, over)
+        if rescaling is None:
+            return values
         size = reduce(operator.add, map(abs, totals))
-        overflowed = reduce(operator.or_, [abs(total) == np.inf for total in totals], size == np.inf)
-        needs_fallback = overflowed | ((size < UNDERFLOW_BELOW) & (size >= UNDERFLOW_FROM))
-        a, b, unit, factor = call_hook(self.measure.rescale, self.keywords, xp, a, b, over)
-        rescaled = self._finish(self._totals(a, b, over), over)
-        can_rescale = needs_fallback & (unit > 0) & (unit < np.inf)  # equal rows stop here, one pass earlier
+        if self.measure.bounds[0] < 0:
+            # Terms of both signs may overflow to NaN, and may cancel to 0 with no underflow.
+            needs_fallback = ~(size < np.inf)
+        else:
+            overflowed = reduce(operator.or_, [abs(total) == np.inf for total in totals], size == np.inf)
+            needs_fallback = overflowed | ((size < UNDERFLOW_BELOW) & (size >= UNDERFLOW_FROM))
+        a, b, unit, *factors = rescaling
+        # The factors are applied one by one, since their product could overflow.
+        rescaled = [reduce(operator.mul, factors, value) for value in self._finish(self._totals(a, b, over), over)]
+        can_rescale = needs_fallback & (unit > 0) & (unit < np.inf)  # equal rows and NaN stop here, one pass earlier
         return [
-            xp.repair(needs_fallback, xp.repair(can_rescale, factor * slow_path, fast_path), fast_path)
+            xp.repair(needs_fallback, xp.repair(can_rescale, slow_path, fast_path), fast_path)
             for slow_path, fast_path in zip(rescaled, values)
         ]
 

@@ -23,7 +23,7 @@ class Nan(Enum):
     GIVES_FALSE = auto()  # a comparison that no NaN passes
     FROM_BASE = auto()  # a power: from the base, unless the exponent is 0
     FROM_BRANCH = auto()  # from the branch that is taken
-    FROM_FAST_PATH = auto()  # a repair: NaN never calls for the slow path
+    FROM_FAST_PATH = auto()  # a repair: no slow path makes a number of a missing value
 
 
 class Op(NamedTuple):

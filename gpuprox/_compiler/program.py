@@ -10,6 +10,7 @@ from gpuprox._compiler.ops import OPS
 
 # A float32 sum of this many terms is still within the tolerance. Longer sums are compensated after each such run.
 PLAIN_SUM_TERMS = 128
+UNCOMPENSATED = "uncompensated"  # the value of a "sum" node that never is
 
 
 def column_passes(outputs: Iterable[Node]) -> list[list[Node]]:
@@ -29,13 +30,17 @@ class Program:
     """What a kernel computes, and what backends need to know of it. Equal programs share their kernels.
 
     Arithmetic is in `compute_dtype`. Rows are held in `storage_dtype`: the same, or integers for codes and bits.
+    A pair's value is rounded to `result_dtype` before it is stored or compared.
     """
 
-    def __init__(self, outputs: Iterable[Node], compute_dtype: str, storage_dtype: str) -> None:
+    def __init__(
+        self, outputs: Iterable[Node], compute_dtype: str, storage_dtype: str, result_dtype: str | None = None
+    ) -> None:
         self.outputs = tuple(outputs)
         self.compute_dtype = compute_dtype
         self.storage_dtype = storage_dtype
-        self._key = self.outputs, compute_dtype, storage_dtype
+        self.result_dtype = result_dtype or compute_dtype
+        self._key = self.outputs, compute_dtype, storage_dtype, self.result_dtype
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -44,7 +49,7 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
     def with_outputs(self, *outputs: Node) -> Program:
-        return Program(outputs, self.compute_dtype, self.storage_dtype)
+        return Program(outputs, self.compute_dtype, self.storage_dtype, self.result_dtype)
 
     @cached_property
     def passes(self) -> list[list[Node]]:
@@ -63,8 +68,3 @@ class Program:
     def scalar_names(self) -> list[str]:
         """The scalars that it reads, in the order in which kernels are given them."""
         return sorted(n.value for n in walk(self.outputs) if n.op == "scalar")
-
-    @cached_property
-    def columns_picked(self) -> list[int]:
-        """The columns that it reads by position, as in `a[..., 3]`."""
-        return [n.value for n in walk(self.outputs) if n.op in ("x_at", "y_at")]

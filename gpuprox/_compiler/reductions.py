@@ -49,14 +49,22 @@ class TopK(Protocol):
 
 
 class PairCounter:
-    """Counts the pairs that a search has found, and stops it before they outgrow memory."""
+    """Counts the pairs that a search has found, and stops it before they outgrow memory.
 
-    def __init__(self, limit: float) -> None:
+    If the count passes `limit`, `raised_limit` is asked once for a higher one.
+    """
+
+    def __init__(self, limit: float, raised_limit: Callable[[], float] | None = None) -> None:
         self.limit = limit
+        self._raised_limit = raised_limit
         self._counts: list[int] = []  # several threads may append
 
     def check(self, count: int) -> None:
-        if sum(self._counts) + count > self.limit:
+        total = sum(self._counts) + count
+        if total > self.limit and (raised_limit := self._raised_limit):
+            self.limit = raised_limit()
+            self._raised_limit = None
+        if total > self.limit:
             raise MemoryError(
                 f"the search finds more than {self.limit:,.0f} pairs, which would not fit in memory: "
                 "pass max_neighbors, tighten the threshold, or search fewer rows at a time"

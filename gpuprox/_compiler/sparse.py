@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import lru_cache, reduce
@@ -18,11 +19,13 @@ from gpuprox._compiler.graph import (
     rows_read,
     with_args,
 )
-from gpuprox._compiler.program import Program, column_passes
+from gpuprox._compiler.program import UNCOMPENSATED, Program, column_passes
 from gpuprox._compiler.simplify import as_number, at_zero
 from gpuprox._compiler.trace import Symbol, Symbolic
 
 _MIN_UNCANCELLED_SHARE = 1 / 8  # a total below this share of its rows' own totals has lost too many digits
+# An uncompensated sum of this many is within the tolerance. Rows for which float32 would not do are given float64.
+_MAX_FLOAT64_TERMS = 8192
 
 
 class _CannotSplitError(Exception):
@@ -38,16 +41,17 @@ def _sum_over_shared_columns(term: Node, x_alone: Node, y_alone: Node) -> Symbol
     if term.op == "square" and term.args[0].op == "subtract":
         a, b = term.args[0].args
         if (rows_read(a), rows_read(b)) == ({"x"}, {"y"}) and at_zero(a, X) is at_zero(b, Y) is ZERO:
-            return -2 * Symbol(node("sum", node("multiply", a, b)))
-    return Symbol(node("sum", (Symbol(term) - (Symbol(x_alone) + Symbol(y_alone))).node))
+            return -2 * Symbol(node("sum", node("multiply", a, b), value=UNCOMPENSATED))
+    return Symbol(node("sum", (Symbol(term) - (Symbol(x_alone) + Symbol(y_alone))).node, value=UNCOMPENSATED))
 
 
 class SparsePrograms:
-    """Owns the three programs that take the place of one on sparse rows.
+    """Owns the two programs that take the place of one on sparse rows.
 
-    `row_stats` computes, once for each row, all that depends on that row alone. `merged` reads them, and visits each
-    column that either row stores. `shared`, if there is one, visits only those that the row of x stores. Its outputs
-    are that fast path, when it needs a fallback, and the repair that falls back on `merged`.
+    `row_stats` computes, once for each row, all that depends on that row alone. `pair` reads them, and gives a pair's
+    value. If it `can_scatter`, it is a repair whose fast path has terms only in the columns that both rows store, and
+    whose slow path needs all that either stores. The fast path gives the same bits whichever other columns a kernel
+    visits, so a pair's value depends neither on the order of its rows nor on the kernel.
     """
 
     def __init__(self, program: Program) -> None:
@@ -55,14 +59,22 @@ class SparsePrograms:
         self._stats: list[Node] = []
         self._fallbacks: list[Symbol] = []
         merged = self._with_row_stats(program.outputs[0])
-        self.merged = program.with_outputs(merged)
-        self.shared = None
         fast_path = self._over_shared_columns(merged)
+        self.can_scatter = fast_path is not None
+        self.pair = program.with_outputs(merged)
         if fast_path is not None:
-            needs_fallback = reduce(operator.or_, self._fallbacks).node
-            repair = node("repair", needs_fallback, merged, fast_path)
-            self.shared = program.with_outputs(fast_path, needs_fallback, repair)
+            needs_fallback = reduce(operator.or_, self._fallbacks, self._is_too_long_or_infinite(program.result_dtype))
+            self.pair = program.with_outputs(node("repair", needs_fallback.node, merged, fast_path))
         self.row_stats = program.with_outputs(*(self._stats or [ZERO]))
+
+    def _is_too_long_or_infinite(self, result_dtype: str) -> Symbol:
+        """An infinite value gives NaN against a zero, but only in a kernel that visits its column."""
+        xp = self._xp
+        lengths = []
+        for row in (Symbol(X), Symbol(Y)):
+            length_or_nan = node("sum", (xp.where(row != 0, 1, 0) + (row - row)).node)
+            lengths.append(Symbol(self._row_stat(length_or_nan)))
+        return ~(xp.minimum(*lengths) <= (_MAX_FLOAT64_TERMS if result_dtype == "float64" else math.inf))
 
     def _with_row_stats(self, root: Node) -> Node:
         """Replace each value that depends on one row alone by a statistic of that row."""

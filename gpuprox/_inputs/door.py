@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpuprox._inputs.arrays import as_array, is_array, is_series, is_sparse, is_table, stacked
-from gpuprox._inputs.labels import read_labels
-from gpuprox._inputs.schema import Schema
+from gpuprox._inputs.ambiguity import check_index_order
+from gpuprox._inputs.arrays import is_series, is_sparse, is_table, library
+from gpuprox._inputs.columns import GivenColumn, column_of_array
+from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers
+from gpuprox._inputs.embeddings import embedding_matrix
+from gpuprox._inputs.encoding import encode_columns, takes_categories
+from gpuprox._inputs.forking import no_fork
+from gpuprox._inputs.matching import find_columns, order_like
+from gpuprox._inputs.schema import Column, Schema
 from gpuprox._types import Array
 
 VectorAs = Literal["row", "column", "keep"]
@@ -21,13 +27,22 @@ class Data(NamedTuple):
     array: Array
     argument: str
     is_vector: bool = False  # it was given as one, and is now one row or one column
-    schema: Schema | None = None  # of a table
+    schema: Schema | None = None  # of a table, a series, or an array of text or objects
     table: Any = None  # as it was given, for results that take its labels
-    is_categorical: Sequence[bool] | None = None  # for each column, whether it now holds codes
+    row_labels: Any = None  # pandas' index
 
     @property
     def names(self) -> Sequence[Any]:
         return self.schema.names if self.schema else range(self.array.shape[-1])
+
+    @property
+    def is_categorical(self) -> list[bool] | None:
+        """For each column, whether it now holds codes."""
+        return [column.codes is not None for column in self.schema.columns] if self.schema else None
+
+    def check_pairs_with(self, other: Data) -> None:
+        """For functions that pair each row with the same row of another argument."""
+        check_index_order(self.row_labels, other.row_labels, self.argument, other.argument)
 
 
 def read_data(
@@ -38,52 +53,143 @@ def read_data(
     reads: str = "numbers",
     kinds: Any = None,
     like: Schema | None = None,
+    column_names: Sequence[Collection[str]] = (),
+    alternative: str = "",
 ) -> Data:
     """Read what a caller gave, with no copy where that can be avoided.
 
     Args:
         argument: Its name, for messages.
-        vector: Whether a vector becomes one "row" or one "column". "keep" leaves any array's shape as it is.
+        vector: Whether a vector becomes one "row" or one "column". "keep" leaves any array's shape as it is. With
+            "column", the columns are variables, and may be dates or ordered categories.
         reads: What its values stand for: as `Measure.reads` says, or "labels" for entropies.
-        kinds: The kinds that the caller declared for a table's columns.
-        like: The schema of the reference, to which a table's columns and categories are matched.
+        kinds: The kinds that the caller declared for its columns.
+        like: The schema of the reference, to which its columns and categories are matched.
+        column_names: See `Measure`.
+        alternative: More advice for a column that is refused, such as a measure that would take it.
     """
-    if type(value) is not np.ndarray and (is_table(value) or (is_series(value) and vector != "keep")):
-        return _read_table(value, argument, vector, reads, kinds, like)
-    is_categorical = None
-    if reads == "labels":
-        value = stacked(value, argument)
-        is_other_library = (is_array(value) or is_sparse(value)) and not isinstance(value, np.ndarray)
-        if not is_other_library and (labels := read_labels(value)):
-            value, is_categorical = labels
-    array = as_array(value, argument)
-    if like and not like.holds_own_numbers:
-        raise TypeError(f"{argument} must be a table, because the reference has categories or dates to match by value")
-    if array.ndim > 1 or vector == "keep":
-        return Data(array, argument, is_categorical=is_categorical)
-    if array.ndim == 0:
-        raise ValueError(f"{argument} must be a row or a matrix of rows, got a single number")
-    return Data(_as_matrix(array, vector), argument, True, is_categorical=is_categorical)
+    is_plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and like is None
+    if is_plain and value.ndim > 1:  # small calls skip the rest
+        return Data(as_array(value, argument), argument)
+    return _Reader(argument, vector, reads, kinds, like, column_names, alternative).read(value)
+
+
+class _Reader(NamedTuple):
+    argument: str
+    vector: VectorAs
+    reads: str
+    kinds: Any
+    like: Schema | None
+    column_names: Sequence[Collection[str]]
+    alternative: str
+
+    def read(self, value: Any) -> Data:
+        if _are_labelled_rows(value):
+            value = type(value[0].to_frame())(value)
+        if isinstance(value, np.ndarray | list | tuple):
+            return self._array(value)
+        if not (is_table(value) or is_series(value) or library(value) == "pyarrow"):
+            return self._array(value)
+        index = value.index if hasattr(value, "iloc") else None
+        embeddings = embedding_matrix(value, self.argument)
+        if embeddings is not None:
+            return self._array(embeddings)._replace(row_labels=index)
+        if is_table(value):
+            return self._table(value)._replace(table=value, row_labels=index)
+        if not is_series(value) or self.vector == "keep":
+            return self._array(value)
+        if self.vector == "column":
+            return self._table(value.to_frame())._replace(is_vector=True, row_labels=index)
+        return self._series_as_row(value, index)
+
+    def _array(self, value: Any) -> Data:
+        array = as_any_array(value, self.argument)
+        is_vector = array.ndim == 1 and self.vector != "keep"
+        if is_vector:
+            array = _as_matrix(array, self.vector)
+        like = self.like
+        has_values_to_encode = isinstance(array, np.ndarray) and array.dtype.kind in "OSUTMm"
+        must_take_codes = like is not None and not like.has_names and not like.holds_own_numbers
+        if array.ndim == 2 and array.shape[1] and (has_values_to_encode or must_take_codes):
+            return self._matrix_by_columns(np.asarray(array), range(array.shape[1]), False)._replace(
+                is_vector=is_vector
+            )
+        array = as_array(array if holds_numbers(array) else value, self.argument)
+        if like and not like.holds_own_numbers:
+            raise TypeError(
+                f"{self.argument} must be a table, because the reference has categories or dates to match by value"
+            )
+        if array.ndim == 0 and self.vector != "keep":
+            raise ValueError(f"{self.argument} must be a row or a matrix of rows, got a single number")
+        return Data(array, self.argument, is_vector)
+
+    def _series_as_row(self, series: Any, index: Any) -> Data:
+        """pandas gives one row as a series, whose labels are the table's column names."""
+        names = list(range(len(series)) if index is None else index)
+        has_names = index is not None and all(isinstance(name, str | tuple) for name in names)
+        row = as_any_array(series.to_numpy(), self.argument)[None, :]
+        return self._matrix_by_columns(row, names, has_names)._replace(is_vector=True)
+
+    def _matrix_by_columns(self, matrix: np.ndarray, names: Sequence[Any], has_names: bool) -> Data:
+        order, has_names = self._order(names, has_names)
+        if order is not None:
+            matrix, names = matrix[:, order], [names[k] for k in order]
+        is_described = not takes_categories(self.reads) or (self.like and self.like.holds_own_numbers)
+        if holds_numbers(matrix) and is_described:
+            return self._plain(matrix, names, has_names)
+        columns = [column_of_array(name, items, self.argument) for name, items in zip(names, matrix.T)]
+        return self._encoded(columns, has_names)
+
+    def _table(self, value: Any) -> Data:
+        with no_fork:  # narwhals is slow to import, and arrays never need it
+            from gpuprox._inputs.tables import Table
+
+        table = Table(value, self.argument)
+        order, has_names = self._order(table.names, True)
+        if order is not None:
+            table.select(order)
+        matrix = None if takes_categories(self.reads) and table.names else table.plain_matrix()
+        if matrix is None:
+            return self._encoded(table.columns(), has_names)
+        return self._plain(matrix, table.names, has_names)
+
+    def _order(self, names: Sequence[Any], has_names: bool) -> tuple[list[int] | None, bool]:
+        """Which columns to take, if not all as they stand, and whether their names are still to be matched."""
+        if self.column_names and has_names and (found := find_columns(names, self.column_names)):
+            return found, False
+        if self.like is None:
+            return None, has_names
+        order = order_like(names, has_names, self.like, self.argument)
+        if order is None and len(names) != len(self.like.columns):
+            widths = f"got {len(names)} in {self.argument} and {len(self.like.columns)} in the reference"
+            raise ValueError(f"X and Y must have the same number of columns, {widths}")
+        return order, has_names
+
+    def _plain(self, matrix: np.ndarray, names: Sequence[Any], has_names: bool) -> Data:
+        return Data(matrix, self.argument, schema=self.like or Schema(tuple(map(Column, names)), has_names))
+
+    def _encoded(self, given: list[GivenColumn], has_names: bool) -> Data:
+        matrix, columns = encode_columns(
+            given,
+            self.argument,
+            reads=self.reads,
+            kinds=self.kinds,
+            like=self.like.columns if self.like else None,
+            are_variables=self.vector == "column",
+            alternative=self.alternative,
+        )
+        return Data(matrix, self.argument, schema=Schema(tuple(columns), has_names))
+
+
+def _are_labelled_rows(value: Any) -> bool:
+    """Whether this is a list of pandas' series with the same labels, which may be in any order."""
+    if not (isinstance(value, list) and value and all(is_series(row) and hasattr(row, "iloc") for row in value)):
+        return False
+    labels = set(value[0].index)
+    return all(row.index.is_unique and set(row.index) == labels for row in value)
 
 
 def _as_matrix(array: Array, vector: VectorAs) -> Array:
     if is_sparse(array):
         return array.reshape((1, -1) if vector == "row" else (-1, 1))
     return array[None, :] if vector == "row" else array[:, None]
-
-
-def _read_table(value: Any, argument: str, vector: VectorAs, reads: str, kinds: Any, like: Schema | None) -> Data:
-    from gpuprox._inputs import tables  # narwhals is slow to import, and arrays never need it
-
-    table = value if is_table(value) else None
-    if table is not None:
-        frame = table
-    elif vector == "column":
-        frame = value.to_frame()
-    elif tables.is_row_of_a_table(value, like):
-        frame = value.to_frame().T.infer_objects()
-    else:
-        column, _ = tables.read_table(value.to_frame(), argument, "numbers", None, None)
-        return Data(column.T, argument, True)
-    matrix, schema = tables.read_table(frame, argument, reads, kinds, like)
-    return Data(matrix, argument, table is None, schema, table, [column.codes is not None for column in schema.columns])

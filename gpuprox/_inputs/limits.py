@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 DEFAULT_MEMORY = 256 * 2**20
+UNCHECKED_BYTES = 64 * 2**20  # for a smaller result, asking how much memory is free would be a noticeable cost
 
 
 class Share:
@@ -49,9 +50,3 @@ def _shown_bar(limits: Limits, total: int) -> Iterator[Limits]:
     with tqdm(total=total, unit="pair", unit_scale=True) as bar:
         yield limits._replace(on_progress=lambda done: bar.update(min(done, total - bar.n)))
         bar.update(total - bar.n)
-
-
-def free_host_bytes() -> float:
-    import psutil
-
-    return psutil.virtual_memory().available

@@ -17,7 +17,10 @@ class Column(NamedTuple):
 
 
 class Schema(NamedTuple):
+    """Without `has_names`, as for an array or a series with integer labels, columns may be matched by position."""
+
     columns: tuple[Column, ...]
+    has_names: bool = True
 
     @property
     def names(self) -> list[Any]:

@@ -31,8 +31,12 @@ def measures() -> dict[str, Measure]:
 def find_measure(metric: Any) -> Measure:
     if isinstance(metric, Measure):
         return metric
+    if hasattr(type(metric), "measure"):  # a Reference
+        return metric.measure
     if not isinstance(metric, str):
-        raise TypeError(f"metric must be a name or a gpuprox.Measure, got {metric!r}: declare a function as a Measure")
+        raise TypeError(
+            f"metric must be a name, a Reference or a gpuprox.Measure, got {metric!r}: declare a function as a Measure"
+        )
     if found := _BY_NAME.get(metric.lower()):
         return found
     hint = suggestion(metric.lower(), _BY_NAME)

@@ -13,9 +13,10 @@ from gpuprox._messages import columns_where
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Moments
 from gpuprox._pairwise.context import FitContext
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, bool_as_uint8
 from gpuprox.measure import Measure
 
+_SAMPLED_ROWS = 63
 _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
 
 
@@ -23,12 +24,13 @@ def _fit_variances(context: FitContext, *, V: Any = None) -> dict[str, Any]:
     xp, names = context.xp, context.names
     if V is None:
         moments = context.summary()
-        if context.is_true(xp.any(moments.count < 2)):
+        if context.is_true(xp.any((moments.count < 2) & context.is_counted)):
             raise ValueError("too few rows: seuclidean needs at least 2 values in each reference column, or else V")
         variance, deviation = moments.covariance(), moments.deviation()
     else:
         variance = xp.astype(context.per_column(V, "V"), context.widest_float)[None, :]
         deviation = xp.sqrt(xp.clip(variance, min=0))
+    deviation = xp.where(context.is_counted, deviation, 1.0)
     if context.is_true(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
         raise ValueError(
             f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
@@ -50,7 +52,7 @@ def _by_largest_standardized(
 ) -> tuple[Array, ...]:
     half = 0.5 * a - 0.5 * b  # which cannot overflow
     unit = over.max(xp.abs(half * _factors * _scale))
-    return half / unit, xp.zeros_like(b), unit, 2 * unit
+    return half / unit, xp.zeros_like(b), unit, unit, 2
 
 
 seuclidean = Measure(
@@ -66,17 +68,25 @@ seuclidean = Measure(
 )
 
 
+def _finite_or_zero(xp: Namespace, values: Array) -> Array:
+    return xp.where(xp.isfinite(values), values, xp.zeros_like(values))
+
+
 def _fit_covariance(
     context: FitContext, *, VI: Any = None, cov: Any = None, allow_singular: bool = False
 ) -> dict[str, Any]:
     if VI is not None and cov is not None:
         raise ValueError("give VI or cov, not both")
-    xp, moments = context.xp, context.summary()
-    fitted = {"mean": moments.centre[..., 0, :]}
-    # Any origin gives the same distances, and one among the rows gives them most exactly.
-    for name, part in (("_origin", moments.origin), ("_offset", moments.unit * moments.mean)):
-        fitted[name] = xp.where(xp.isfinite(part), part, xp.zeros_like(part))
-    whitener = context.whitener()
+    xp, whitener = context.xp, context.whitener()
+    if VI is None and cov is None and context.row_count:
+        whitener.check_row_count(context.row_count, allow_singular)
+    moments = context.summary()
+    fitted = {
+        "mean": moments.centre[..., 0, :],
+        "_mean_origin": _finite_or_zero(xp, moments.origin),
+        "_mean_offset": _finite_or_zero(xp, moments.unit * moments.mean),
+        "_origin": _finite_or_zero(xp, _median_row(context)),
+    }
     if VI is not None:
         return fitted | {"_whitening": whitener.of_precision(context.operand(VI, "VI"))}
     if cov is None:
@@ -85,16 +95,25 @@ def _fit_covariance(
     return fitted | {"covariance": covariance, "_whitening": whitener.of_covariance(covariance, allow_singular)}
 
 
-def _whiten(
-    xp: Namespace, rows: Array, *, _origin: Array, _offset: Array, _whitening: Array, product: Callable[..., Array]
-) -> Array:
-    return product(difference(xp, rows, _origin) - _offset, _whitening.mT)
+def _median_row(context: FitContext) -> Array:
+    """Any origin gives the same distances, but one among the rows is most exact. No outlier moves this one."""
+    xp = context.xp
+    sample = bool_as_uint8(xp, context.sample(_SAMPLED_ROWS))
+    if not sample.shape[-2]:
+        return xp.zeros((1, sample.shape[-1]), dtype=sample.dtype, device=context.device)
+    middle = (sample.shape[-2] - 1) // 2
+    return xp.sort(sample, axis=-2)[..., middle : middle + 1, :]
+
+
+def _whiten(xp: Namespace, rows: Array, *, _origin: Array, _whitening: Array, product: Callable[..., Array]) -> Array:
+    return product(difference(xp, rows, _origin), _whitening.mT)
 
 
 _WHITENED: dict[str, Any] = {
     "summarize": partial(Moments.of, full=True),
     "fit": _fit_covariance,
     "encode": _whiten,
+    "needs_float64": True,
     "accepts": frozenset(),
     "aliases": (),
     "invariances": _SHIFTS_AND_SCALES,

@@ -7,6 +7,8 @@ import math
 from gpuprox._types import Array, Namespace
 from gpuprox.measure import SEMIMETRIC, Measure
 
+_ROUNDING = 1e-3  # radians, by which a coordinate may pass its limit
+
 
 def _haversines(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
     """Of the angle from a to b, and from a to the point opposite b."""
@@ -21,18 +23,25 @@ def _angle(xp: Namespace, near: Array, far: Array) -> Array:
     return xp.repair(near > 0.99, math.pi - opposite, direct)  # the arcsine is steep near 1
 
 
-def _refuse_other_coordinates(xp: Namespace, rows: Array, argument: str) -> None:
+def _check_coordinates(xp: Namespace, rows: Array, argument: str) -> tuple[str, Array]:
     if rows.shape[-1] != 2:
         raise ValueError(f"haversine takes two columns, latitude and longitude, but {argument} has {rows.shape[-1]}")
-    if bool(xp.any(xp.abs(xp.astype(rows[..., 0], xp.float32)) > math.pi / 2 + 1e-3)):
-        raise ValueError(f"{argument} has a latitude beyond ±π/2: haversine takes latitude, then longitude, in radians")
+    sizes = xp.abs(xp.astype(rows, xp.float32))
+    if bool(xp.any(sizes[..., 0] > math.pi / 2 + _ROUNDING)):
+        raise ValueError(
+            f"{argument} has a latitude beyond ±π/2: haversine takes latitude, then longitude, in radians. "
+            "Convert degrees with np.radians"
+        )
+    message = "longitudes beyond ±2π look like degrees: convert them with np.radians, or wrap radians into ±π"
+    return message, sizes[..., 1] > 2 * math.pi + _ROUNDING
 
 
 haversine = Measure(
     "haversine",
     term=_haversines,
     finish=_angle,
-    check=_refuse_other_coordinates,
+    check=_check_coordinates,
+    column_names=(frozenset({"lat", "latitude"}), frozenset({"lon", "lng", "long", "longitude"})),
     grows=False,
     accepts=frozenset(),
     formula="the great-circle angle, from latitude and longitude in radians",

@@ -12,11 +12,13 @@ from gpuprox._messages import columns_where
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Extremes
 from gpuprox._pairwise.context import FitContext
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, bool_as_uint8
 from gpuprox.measure import SEMIMETRIC, Measure
 
 KINDS = ("numeric", "ordinal", "nominal", "binary", "asymmetric", "ignore")
 _RANGED = ("numeric", "ordinal")
+_SAMPLED_ROWS = 24  # of the reference and of the queries, to estimate how many terms are capped
+_MAX_CAPPED_SHARE, _MIN_CAPPED_TERMS = 0.05, 10  # from both of which on that is worth a warning
 
 
 def _term(xp: Namespace, a: Array, b: Array, *, _scale: Array, _floor: Array) -> tuple[Array, Array]:
@@ -52,51 +54,98 @@ def _span(size: Any) -> float:
     return size.total_seconds() if isinstance(size, timedelta) else float(size)
 
 
+def _row(context: FitContext, values: list[Any]) -> Array:
+    dtype = context.xp.bool if type(values[0]) is bool else context.widest_float
+    return context.xp.asarray([values], device=context.device, dtype=dtype)
+
+
 def _fit(context: FitContext, *, kinds: Mapping[Any, str] | None = None, ranges: Any = None) -> dict[str, Any]:
-    xp, names, declared = context.xp, context.names, _kinds(context, kinds)
+    xp, names = context.xp, context.names
+    column_kinds = _kinds(context, kinds)
 
-    def row(values: list[Any]) -> Array:
-        return xp.asarray(
-            [values], device=context.device, dtype=xp.bool if type(values[0]) is bool else context.widest_float
-        )
+    def is_of_kind(*wanted: str) -> Array:
+        return _row(context, [kind in wanted for kind in column_kinds])
 
-    extremes, ranged = context.summary(), row([kind in _RANGED for kind in declared])
-    empty = extremes.low > extremes.high
-    whole = xp.isdtype(extremes.low.dtype, "integral")
-    shifted = row([kind in _RANGED or (whole and kind == "nominal") for kind in declared])
-    origin = xp.where(shifted & ~empty, extremes.low, xp.zeros_like(extremes.low))
-    observed = xp.where(empty | ~ranged, 0.0, difference(xp, extremes.high, origin))
+    is_counted = context.is_counted & ~is_of_kind("ignore")
+    is_ranged = is_of_kind(*_RANGED) & is_counted
+    extremes = context.summary()
+    has_values = extremes.low <= extremes.high
+    # Codes that are large integers are moved near 0 too, where a float holds them.
+    is_shifted = is_ranged | is_of_kind("nominal") if xp.isdtype(extremes.low.dtype, "integral") else is_ranged
+    origin = xp.where(is_shifted & has_values & xp.isfinite(extremes.low), extremes.low, xp.zeros_like(extremes.low))
+    observed = xp.where(is_ranged & has_values, difference(xp, extremes.high, extremes.low), 0.0)
     given = context.by_column(ranges, "ranges", [column.declared_range for column in context.columns])
-    stated = row([math.nan if size is None else _span(size) for size in given])
-    spans = xp.where(xp.isnan(stated) | ~ranged, observed, stated)
-    if context.is_true(xp.any(bad := ~(xp.isfinite(spans) & (spans >= 0)))):
-        raise ValueError(f"gower needs a finite range, which is lacking for {columns_where(xp, bad, names)}")
+    stated = _row(context, [math.nan if size is None else _span(size) for size in given])
+    is_stated = is_ranged & ~xp.isnan(stated)
+    spans = xp.where(is_stated, stated, observed)
+    is_bad = ~(xp.isfinite(spans) & (spans >= 0))
+    if context.is_true(xp.any(is_bad)):
+        columns = columns_where(xp, is_bad, names)
+        raise ValueError(f"gower needs a finite range, which is lacking for {columns}: give one in ranges")
+
     largest = float(xp.finfo(context.compute_dtype).max)
     factors = range_factors(xp, spans, context.compute_dtype) / 2  # halved, so that no difference overflows
     sizes = spans * factors
     fitted = {
-        "kinds": dict(zip(names, declared)),
-        "ranges": spans[..., 0, :],
+        "kinds": dict(zip(names, column_kinds)),
+        "ranges": _ranges_by_name(context, spans, column_kinds) if context.has_names else spans[..., 0, :],
         "_origin": origin,
         "_factors": factors,
-        "_presence": row([kind == "asymmetric" for kind in declared]),
+        "_infinity": largest / 4,
+        "_presence": is_of_kind("asymmetric"),
         # With no range, any difference at all reaches the cap.
         "_scale": xp.where(sizes > 1 / largest, 1 / xp.where(sizes > 0, sizes, 1.0), largest),
-        "_floor": row([0.0 if kind == "asymmetric" else -math.inf for kind in declared]),
-        "_counted": row([kind != "ignore" for kind in declared]),
+        "_floor": _row(context, [0.0 if kind == "asymmetric" else -math.inf for kind in column_kinds]),
+        "_counted": is_counted,
+        "_fitted_ranges": xp.where(is_ranged & ~is_stated & has_values, spans, math.nan),
+        "_sample": difference(xp, bool_as_uint8(xp, context.sample(_SAMPLED_ROWS)), origin),
     }
-    return fitted | ({"_weights": row([float(kind != "ignore") for kind in declared])} if "ignore" in declared else {})
+    if "ignore" in column_kinds:
+        fitted["_weights"] = xp.astype(~is_of_kind("ignore"), context.widest_float)
+    return fitted
 
 
-def _encode(xp: Namespace, rows: Array, *, _origin: Array, _factors: Array, _presence: Array) -> Array:
+def _ranges_by_name(context: FitContext, spans: Array, kinds: list[str]) -> dict[Any, float]:
+    return {name: float(spans[0, k]) for k, name in enumerate(context.names) if kinds[k] in _RANGED}
+
+
+def _encode(
+    xp: Namespace, rows: Array, *, _origin: Array, _factors: Array, _infinity: float, _presence: Array
+) -> Array:
     rows = difference(xp, rows, _origin)
-    return xp.where(_presence, xp.abs(xp.sign(rows)), rows * _factors)
+    # A finite stand-in is beyond every range too, and is at 0 from itself.
+    scaled = xp.where(xp.isinf(rows), xp.sign(rows) * _infinity, rows * _factors)
+    return xp.where(_presence, xp.abs(xp.sign(rows)), scaled)
 
 
-def _mostly_missing(xp: Namespace, rows: Array, argument: str, *, _counted: Array) -> tuple[str, Array]:
-    gaps = xp.count_nonzero(xp.isnan(rows) & _counted, axis=-1)
+def _mostly_missing(xp: Namespace, rows: Array, is_counted: Array) -> tuple[str, Array]:
+    missing = xp.count_nonzero(xp.isnan(rows) & is_counted, axis=-1)
     message = "rows that are mostly missing are near to everything, unless min_overlap is set"
-    return message, 2 * gaps > xp.count_nonzero(_counted)
+    return message, 2 * missing > xp.count_nonzero(is_counted)
+
+
+def _often_capped(xp: Namespace, rows: Array, origin: Array, ranges: Array, sample: Array) -> list[tuple[str, Array]]:
+    """A reference of a few central rows, such as medoids, has ranges that are too narrow for the others."""
+    some_rows = difference(xp, rows[..., :: 1 + rows.shape[-2] // _SAMPLED_ROWS, :], origin)
+    apart = xp.abs(some_rows[..., :, None, :] - sample[..., None, :, :])
+    limits = ranges[..., None, :]
+    capped = int(xp.count_nonzero(apart > limits * (1 + 1e-9)))
+    terms = int(xp.count_nonzero(~xp.isnan(apart + limits)))
+    if capped < _MIN_CAPPED_TERMS or capped < _MAX_CAPPED_SHARE * terms:
+        return []
+    message = (
+        "many Gower terms are capped at 1, since the ranges were fitted on a reference that is narrower than the "
+        "queries: pass ranges, or fit Reference(all_rows, 'gower') and pass that as the metric. Beyond its ranges are"
+    )
+    shifted = difference(xp, rows, origin)
+    return [(message, xp.any((shifted > ranges) | ((shifted < 0) & ~xp.isnan(ranges)), axis=-1))]
+
+
+def _check_rows(
+    xp: Namespace, rows: Array, argument: str, *, _counted: Array, _origin: Array, _fitted_ranges: Array, _sample: Array
+) -> list[tuple[str, Array]]:
+    rows = bool_as_uint8(xp, rows)
+    return [_mostly_missing(xp, rows, _counted), *_often_capped(xp, rows, _origin, _fitted_ranges, _sample)]
 
 
 gower = Measure(
@@ -104,7 +153,7 @@ gower = Measure(
     summarize=Extremes.of,
     fit=_fit,
     encode=_encode,
-    check=_mostly_missing,
+    check=_check_rows,
     term=_term,
     finish=lambda xp, apart, compared, *, min_overlap, width: _share(xp, apart, compared, min_overlap * width),
     similarity=lambda xp, apart, compared, *, min_overlap, width: _share(

@@ -86,11 +86,18 @@ tanimoto = Measure(
     invariances=frozenset({"common_scale"}),
 )
 
+
+def _each_by_its_largest(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
+    a_unit, b_unit = over.max(xp.abs(a)), over.max(xp.abs(b))
+    return a / a_unit, b / b_unit, xp.maximum(a_unit, b_unit), a_unit, b_unit
+
+
 dot = Measure(
     "dot",
     term=lambda xp, a, b: a * b,
     finish=lambda xp, total: 0 - total,
     similarity=lambda xp, total: total,
+    rescale=_each_by_its_largest,
     formula="−a·b",
     bounds=(-math.inf, math.inf),
     axioms=frozenset({"symmetric"}),

@@ -14,7 +14,12 @@ _SHIFTS = frozenset({"common_shift"})
 
 def _squared_unit(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
     a, b, unit, _ = by_largest_difference(xp, a, b, over)
-    return a, b, unit, unit**2
+    return a, b, unit, unit, unit
+
+
+def _if_weighted(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...] | None:
+    """A sum of magnitudes overflows only if its answer does, unless a small weight would bring it back."""
+    return None if over.weights is None else by_largest_difference(xp, a, b, over)
 
 
 euclidean = Measure(
@@ -42,6 +47,7 @@ sqeuclidean = Measure(
 cityblock = Measure(
     "cityblock",
     term=lambda xp, a, b: xp.abs(a - b),
+    rescale=_if_weighted,
     aliases=("manhattan", "l1"),
     formula="Σ|a − b|",
     axioms=METRIC,

@@ -35,10 +35,11 @@ def range_factors(xp: Namespace, sizes: Array, dtype: DType) -> Array:
 def by_largest_value(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
     """A `rescale` for measures that a common factor leaves unchanged."""
     unit = xp.maximum(over.max(xp.abs(a)), over.max(xp.abs(b)))
-    return a / unit, b / unit, unit, 1
+    return a / unit, b / unit, unit
 
 
 def by_largest_difference(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
     """A `rescale` for norms of the difference."""
-    unit = over.max(xp.abs(a - b))
-    return (a - b) / unit, xp.zeros_like(b), unit, unit
+    half = 0.5 * a - 0.5 * b  # which cannot overflow
+    unit = xp.minimum(2 * over.max(xp.abs(half)), float(xp.finfo(a.dtype).max))
+    return 2 * (half / unit), xp.zeros_like(b), unit, unit

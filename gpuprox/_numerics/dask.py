@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from functools import partial, reduce
@@ -16,8 +15,10 @@ import numpy as np
 
 from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.arrays import is_sparse
+from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.process import usable_cores
 from gpuprox._numerics.blocks import summarize_rows
 from gpuprox._types import Array
 
@@ -66,12 +67,14 @@ def delayed_sum(parts: Sequence[Any]) -> Any:
 
 
 def as_lazy_array(value: Any, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
-    return da.from_delayed(value, shape, dtype, meta=da.utils.meta_from_array(like, len(shape), dtype))
+    """A dense result, in the library of the blocks of `like`."""
+    block = like._meta.data if is_sparse(like._meta) else like._meta
+    return da.from_delayed(value, shape, dtype, meta=da.utils.meta_from_array(block, len(shape), dtype))
 
 
 def limits_per_task(limits: Limits, tasks: int) -> Limits:
     """Dask runs tasks side by side, so each takes its share of the cores."""
-    return limits._replace(threads=limits.threads or max(1, (os.cpu_count() or 1) // tasks), progress=False)
+    return limits._replace(threads=limits.threads or max(1, usable_cores() // tasks), progress=False)
 
 
 def _block_summary(summarize: Callable[..., Any], device: str | None, block: Array) -> Any:

@@ -48,9 +48,16 @@ class Sorted(NamedTuple):
         return Sorted(order, *run_bounds(backend, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
 
 
-def average_ranks(backend: Backend, rows: Array) -> Array:
-    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN."""
+def average_ranks(backend: Backend, rows: Array, weights: Array | None = None) -> Array:
+    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN.
+
+    With `weights`, one for each column, a value ranks as if it were repeated that often.
+    """
     xp = backend.xp
     order, first, end = Sorted.of(backend, rows)
+    if weights is not None:
+        in_order = xp.reshape(xp.take(weights[0, :], xp.reshape(order, (-1,))), order.shape)
+        weight_before = xp.cumulative_sum(in_order, axis=-1, include_initial=True)
+        first, end = (xp.take_along_axis(weight_before, places, axis=-1) for places in (first, end))
     ranks = xp.astype(backend.unsort(first + end, order), widest_float(xp, backend.device)) / 2
     return xp.where(xp.isnan(rows), math.nan, ranks) if xp.isdtype(rows.dtype, "real floating") else ranks

@@ -23,7 +23,7 @@ class Standardized(NamedTuple):
 
 
 class Whitener:
-    """Each public method gives a matrix W, with W·Wᵀ the inverse covariance. `names` are the columns', for messages."""
+    """Each `of_` method gives a matrix W, with W·Wᵀ the inverse covariance. `names` are the columns', for messages."""
 
     def __init__(self, backend: Backend, names: Sequence[Any]) -> None:
         self._backend = backend
@@ -31,6 +31,17 @@ class Whitener:
         self._names = names
         self._dtype = widest_float(backend.xp, backend.device)
         self._eps = float(backend.xp.finfo(self._dtype).eps)
+
+    def check_row_count(self, count: int, allow_singular: bool) -> None:
+        """Call it before the covariance is computed, which takes the width squared."""
+        width = len(self._names)
+        min_rows = 2 if allow_singular else width + 1
+        if count < min_rows:
+            advice = "" if allow_singular else ": give more rows, or pass allow_singular=True"
+            raise ValueError(
+                f"too few rows: the covariance of {width} columns needs at least {min_rows} complete rows, "
+                f"got {count}{advice}"
+            )
 
     def of_precision(self, matrix: Array) -> Array:
         xp = self._xp
@@ -45,13 +56,8 @@ class Whitener:
 
     def of_moments(self, moments: Moments, allow_singular: bool) -> Array:
         xp, width = self._xp, len(self._names)
-        min_rows = 2 if allow_singular else width + 1
-        if self._backend.is_true(xp.any(moments.count < min_rows)):
-            advice = "" if allow_singular else ": give more rows, or pass allow_singular=True"
-            raise ValueError(
-                f"too few rows: the covariance of {width} columns needs at least {min_rows} complete rows, "
-                f"got {int(xp.min(moments.count))}{advice}"
-            )
+        if self._backend.can_read_values:
+            self.check_row_count(int(xp.min(moments.count)), allow_singular)
         is_infinite = ~xp.isfinite(moments.mean)
         if self._backend.is_true(xp.any(is_infinite)):
             columns = columns_where(xp, is_infinite, self._names)

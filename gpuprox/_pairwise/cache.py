@@ -34,7 +34,7 @@ class FittedReference:
         with route.scope(request.limits.threads):
             self.array = to_storage(request, route, dtypes, data.array)
             self.fit = fit or fit_measure(request, route, dtypes, self.array, data.schema, summary)
-            self.integer_origin = integer_origin(self.fit, self.array)
+            self.integer_origin = integer_origin(self.fit, self.array, data)
         self.argument = data.argument
         self.rows: Rows | None = None  # prepared, unless they are read in blocks
         self.cannot_underflow: bool | None = None
@@ -53,6 +53,10 @@ class ReferenceCache:
         self.fitted_on = fitted_on
         self._is_kept = is_kept
         self._fitted: dict[tuple[Route, Dtypes], FittedReference] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was derived belongs to this process's backends."""
+        return vars(self) | {"_fitted": {}}
 
     def get(self, route: Route, dtypes: Dtypes) -> FittedReference:
         reference = self._fitted.get((route, dtypes))

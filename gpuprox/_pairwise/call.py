@@ -11,8 +11,8 @@ from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._compiler.reductions import Fold
 from gpuprox._inputs.arrays import is_dask, is_sparse, library
-from gpuprox._inputs.door import read_data
-from gpuprox._inputs.options import Resources, read_limits, refuse_others
+from gpuprox._inputs.door import Data, read_data
+from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others
 from gpuprox._pairwise import matrices
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison
@@ -34,6 +34,26 @@ def _dtype_of_out(out: Array, requested: str | None) -> str:
     return name
 
 
+def read_rows(value: Any, argument: str, request: Request, like: Data | None = None) -> Data:
+    """Rows as a measure reads them. With `like`, their columns and categories are matched to that reference's."""
+    measure = request.measure
+    data = read_data(
+        value,
+        argument,
+        reads=measure.reads,
+        kinds=request.fit_options.get("kinds"),
+        like=like.schema if like else None,
+        column_names=measure.column_names,
+        alternative=", or use metric='gower' or 'hamming', which take mixed columns",
+    )
+    if like and not like.schema and data.schema and not data.schema.holds_own_numbers:
+        raise TypeError(
+            f"{argument} has text, categories or dates, but the reference has only numbers: "
+            "give both as tables with the same columns"
+        )
+    return data
+
+
 class Call:
     """Owns the arguments of one call against a reference. `X` is None in a self-join.
 
@@ -53,10 +73,7 @@ class Call:
             self.limits = read_limits(resources, request.limits)
         self.x = self.y = cache.data
         if X is not None:
-            kinds = request.fit_options.get("kinds")
-            self.x = read_data(X, "X", reads=request.measure.reads, kinds=kinds, like=self.y.schema)
-            if self.x.schema and not self.y.schema and not self.x.schema.holds_own_numbers:
-                raise TypeError("Y must be a table, because X has categories or dates to match by value")
+            self.x = read_rows(X, "X", request, like=self.y)
         self.is_dask = is_dask(self.x.array) or is_dask(self.y.array)
         if self.is_dask and out is not None:
             raise TypeError("out does not apply to Dask arrays: store the lazy result")
@@ -74,7 +91,8 @@ class Call:
         route = choose_route(with_out, (request.w, *request.fit_options.values()), request.device)
         if self.out is not None:
             request = request._replace(dtype=_dtype_of_out(self.out, request.dtype))
-        dtypes = choose_dtypes(request, route, tuple(arrays.values()))
+        fitted_rows = [self.cache.fitted_on.data.array] if self.cache.fitted_on else []
+        dtypes = choose_dtypes(request, route, self.x.array, self.y.array, *fitted_rows)
         reference = self.cache.get(route, dtypes)
         x = reference.array if self.x.array is self.y.array else to_storage(request, route, dtypes, self.x.array)
         return Comparison(reference, x, self.limits, self.is_self_join)
@@ -83,7 +101,7 @@ class Call:
         from gpuprox._pairwise.dask import DaskComparison
 
         request = self.cache.request._replace(limits=self.limits)
-        return DaskComparison(request, None if self.is_self_join else self.x.array, self.y)
+        return DaskComparison(request, None if self.is_self_join else self.x.array, self.y, self.cache.fitted_on)
 
     def fit(self) -> Fit:
         return self._dask_comparison().compute_fit() if self.is_dask else self._comparison().fit
@@ -109,7 +127,7 @@ class Call:
             lazy = self._dask_comparison()
             return drop_axes(lazy.run(FoldCollector(fold, lazy.dtype)), self.x.is_vector)
         comparison = self._comparison()
-        values = comparison.run(FoldCollector(fold, comparison.fit.dtypes.compute))
+        values = comparison.run(FoldCollector(fold, comparison.fit.dtypes.result))
         return drop_axes(comparison.route.from_backend(values), self.x.is_vector)
 
     def _checked_out(self, comparison: Comparison, *sizes: int) -> Array | None:
@@ -118,6 +136,7 @@ class Call:
         return matrices.checked_out(comparison, self.out, (*comparison.batch_shape, *sizes))
 
     def _result(self, comparison: Comparison, values: Array, *is_dropped: bool) -> Array:
+        matrices.warn_of_undefined_pairs(comparison, values)
         return drop_axes(comparison.route.from_backend(values), *is_dropped) if self.out is None else self.out
 
     def matrix(self, is_similarity: bool = False) -> Array:
@@ -139,6 +158,7 @@ class Call:
         return self._result(comparison, comparison.run(matrices.CondensedCollector(out)))
 
     def paired(self) -> Array:
+        self.x.check_pairs_with(self.y)
         comparison = self._comparison()
         is_one_pair = self.x.is_vector and self.y.is_vector
         sizes = [] if is_one_pair else [matrices.paired_count(comparison)]

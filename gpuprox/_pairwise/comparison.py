@@ -118,7 +118,7 @@ class Comparison:
             self.batch_shape = np.broadcast_shapes(self.batch_shape, fit.batch_shape)
         self.n = x.shape[-2]
         self.m = self.y.shape[-2]
-        self.itemsize = 4 if fit.dtypes.compute == "float32" else 8
+        self.itemsize = 4 if fit.dtypes.result == "float32" else 8
         self._x_is_read_in_blocks = self._is_read_in_blocks(x)
         self.y_is_read_in_blocks = self._is_read_in_blocks(self.y)
         # Whether one job has all the pairs, and can write the result where the caller will find it.
@@ -155,6 +155,10 @@ class Comparison:
 
     def showing_progress(self, pair_count: int) -> Any:
         return progress_bar(self.limits, math.prod(self.batch_shape) * pair_count)
+
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._preparer.warnings.messages_given)
 
     def emit_warnings(self) -> None:
         self._preparer.warnings.emit()
@@ -225,7 +229,7 @@ class Comparison:
         fit, reference = self.fit, self.reference
         if x.count < _MIN_ROWS_TO_CHECK_UNDERFLOW or y.count < _MIN_ROWS_TO_CHECK_UNDERFLOW:
             return False
-        if not (fit.measure.rescale and fit.has_plain_rows):
+        if not (fit.programs.repairs_underflow and fit.has_plain_rows):
             return False
         if fit.column_operands is not None and fit.column_operands.ndim > 2:  # x may lack their batch axes
             return False

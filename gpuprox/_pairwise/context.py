@@ -21,22 +21,33 @@ class FitContext:
         self,
         route: Route,
         compute_dtype: str,
-        row_shape: tuple[int, ...],
+        reference: Array,
+        width: int,
         schema: Schema | None,
         summary: Callable[[], Any],
+        is_whole: bool,
     ) -> None:
-        """`row_shape` is the reference's shape without its axis of rows."""
-        self.batch_shape, width = row_shape[:-1], row_shape[-1]
         self._route = route
-        self._is_table = schema is not None
+        self._reference = reference
         self.xp = route.backend.xp
         self.device = route.backend.device
         self.compute_dtype = getattr(self.xp, compute_dtype)
         self.widest_float = widest_float(self.xp, self.device)
+        self.batch_shape = tuple(reference.shape[:-2])
+        self.row_count = reference.shape[-2] if is_whole else None
+        """None if the reference is one block of a larger one."""
         self.summary = summary
-        """Gives the sum of the measure's `summarize` over the reference."""
+        """Gives the sum of the measure's `summarize` over the whole reference."""
+        self.has_names = schema is not None and schema.has_names
         self.names: Sequence[Any] = schema.names if schema else range(width)
         self.columns = schema.columns if schema else [Column(None)] * width
+        self.is_counted = self.xp.ones((1, width), dtype=self.xp.bool, device=self.device)
+        """False for a column of weight 0, which must have no effect at all."""
+
+    def sample(self, size: int) -> Array:
+        """At most this many rows of the reference, evenly spaced."""
+        step = max(1, -(-self._reference.shape[-2] // size))
+        return self._route.upload(self._reference[..., ::step, :])
 
     def is_true(self, condition: Array) -> bool:
         """Whether a condition is known to hold. Under `jit` none is."""
@@ -48,7 +59,7 @@ class FitContext:
     def operand(self, value: Any, argument: str) -> Array:
         """An option as an array on the data's device. A square table is matched by column name."""
         array = self._route.operand(value, argument)
-        if not (is_table(value) and self._is_table):
+        if not (is_table(value) and self.has_names):
             return array
         places = {name: k for k, name in enumerate(read_data(value, argument).names)}
         order = self.by_column(places, argument, [0] * len(self.names))
@@ -71,19 +82,25 @@ class FitContext:
         return values
 
     def _from_mapping(self, given: Any, argument: str, defaults: Sequence[Any]) -> list[Any]:
-        places = {k: k for k in range(len(defaults))} | {name: k for k, name in enumerate(self.names)}
-        if unknown := [key for key, _ in given.items() if key not in places]:
+        values = dict(given.items())
+        known = {*range(len(defaults)), *self.names}
+        if unknown := [key for key in values if key not in known]:
             raise ValueError(
                 f"{argument} names {listed('column', unknown)}, but the data has {listed('column', self.names)}"
             )
-        chosen = {places[key]: value for key, value in given.items()}
-        return [chosen.get(k, default) for k, default in enumerate(defaults)]
+        names = set(self.names)  # a key that is a name is not also a position
+        by_position = [default if k in names else values.get(k, default) for k, default in enumerate(defaults)]
+        return [values.get(name, value) for name, value in zip(self.names, by_position)]
+
+    def _is_labelled_by_column(self, given: Any) -> bool:
+        """A series is matched by label, unless the data's columns have no names and its labels are not theirs."""
+        return hasattr(given, "items") and (self.has_names or set(given.keys()) == set(self.names))
 
     def per_column(self, given: Any, argument: str, default: float = float("nan")) -> Array:
         """A number for each column, as a vector on the data's device."""
         if is_table(given):
             raise TypeError(f"{argument} must be a mapping from columns or a vector, got a table")
-        if isinstance(given, Mapping) or (self._is_table and hasattr(given, "items")):
+        if isinstance(given, Mapping) or self._is_labelled_by_column(given):
             given = self.by_column(given, argument, [default] * len(self.names))
         vector = self.operand(given, argument)
         if tuple(vector.shape) != (len(self.names),):

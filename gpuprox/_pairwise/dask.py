@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import Request
 from gpuprox._numerics.dask import (
@@ -24,7 +24,7 @@ from gpuprox._numerics.dask import (
     limits_per_task,
     task,
 )
-from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.cache import FittedReference, ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison, Part, batch_shape_of
 from gpuprox._pairwise.dtypes import choose_dtypes
 from gpuprox._pairwise.fitting import Fit
@@ -38,7 +38,10 @@ from gpuprox._types import Array, result_dtype
 class _Setup:
     """What every task needs. It is no tuple, so that Dask leaves it whole."""
 
-    def __init__(self, request: Request, reference: Data, is_self_join: bool, summary: Any) -> None:
+    def __init__(
+        self, request: Request, reference: Data, is_self_join: bool, fitted_on: ReferenceCache | None, summary: Any
+    ) -> None:
+        self.fitted_on = fitted_on
         self.request = request
         self.reference = reference  # with no array
         self.is_self_join = is_self_join
@@ -48,8 +51,10 @@ class _Setup:
         request = self.request
         x, y = as_array(x, "X"), as_array(y, "Y")
         route = choose_route({"X": x, "Y": y}, device=request.device)
-        dtypes = choose_dtypes(request, route, (x, y))
-        reference = FittedReference(request, route, dtypes, self.reference._replace(array=y), summary=self.summary)
+        dtypes = choose_dtypes(request, route, x, y)
+        fit = self.fitted_on.get(route, dtypes).fit if self.fitted_on else None
+        data = self.reference._replace(array=y)
+        reference = FittedReference(request, route, dtypes, data, fit=fit, summary=self.summary)
         is_same_block = self.is_self_join and offsets[0] == offsets[1]
         x = reference.array if is_same_block else to_storage(request, route, dtypes, x)
         return Comparison(reference, x, request.limits, self.is_self_join, offsets)
@@ -83,20 +88,21 @@ def _finish(collector: Collector, row_count: int, part: Part) -> Any:
 class DaskComparison:
     """Owns the graph of one call. `x` is None in a self-join."""
 
-    def __init__(self, request: Request, x: Array | None, reference: Data) -> None:
+    def __init__(self, request: Request, x: Array | None, reference: Data, fitted_on: ReferenceCache | None) -> None:
         y = as_matrix(reference.array, "Y", 1)
         self.x = y if x is None else as_matrix(x, "X", 1)
         batch_shape_of(self.x, y)  # refuses different widths
         self.x_blocks = delayed_blocks(self.x, 0)
         self.y_blocks = delayed_blocks(y, 0)
-        self.dtype = request.dtype or result_dtype((self.x, y))
+        fitted_rows = [fitted_on.data.array] if fitted_on else []
+        self.dtype = request.dtype or result_dtype((self.x, y, *fitted_rows))
         limits = limits_per_task(request.limits, len(self.x_blocks) * len(self.y_blocks))
         w, fit_options = dask.compute(request.w, request.fit_options)  # these are small, and every task needs them
         request = request._replace(dtype=self.dtype, limits=limits, w=w, fit_options=fit_options)
-        setup = partial(_Setup, request, reference._replace(array=None, table=None), x is None)
+        setup = partial(_Setup, request, reference._replace(array=None, table=None), x is None, fitted_on)
 
         summary = None
-        if request.measure.summarize:
+        if request.measure.summarize and not fitted_on:
             summary = delayed_summary(request.measure.summarize, self.y_blocks, request.device)
         elif isinstance(y._meta, np.ndarray):  # try it on no rows, so that bad options raise now
             empty = np.empty((0, y.shape[1]), y.dtype)

@@ -4,20 +4,45 @@ from __future__ import annotations
 
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
+from gpuprox._compiler.program import PLAIN_SUM_TERMS
 from gpuprox._inputs.arrays import is_sparse
 from gpuprox._inputs.options import Request
-from gpuprox._types import Array, dtype_name, result_dtype
+from gpuprox._inputs.sparse import as_csr
+from gpuprox._types import Array, dtype_name, result_dtype, widest_float
+from gpuprox.measure import Measure
+
+# float32 holds every value of these.
+_EXACT_IN_FLOAT32 = frozenset({"bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"})
 
 
-def choose_dtypes(request: Request, route: Route, arrays: tuple[Array, ...]) -> Dtypes:
-    measure = request.measure
-    compute = request.dtype or result_dtype(arrays, route.widest_float_name)
-    if compute == "float64" != route.widest_float_name:
+def _has_long_rows(rows: Array) -> bool:
+    indptr = as_csr(rows).indptr
+    return bool((indptr[1:] - indptr[:-1] > PLAIN_SUM_TERMS).any())
+
+
+def _compute_dtype(result: str, measure: Measure, route: Route, arrays: tuple[Array, ...], reference: Array) -> str:
+    """A float32 result is computed in float64 wherever float32 would round the rows before they are subtracted."""
+    if result == "float64":
+        return result
+    subtracts = measure.reads in ("numbers", "mixed")
+    is_exact = not subtracts or (not measure.needs_float64 and _EXACT_IN_FLOAT32.issuperset(map(dtype_name, arrays)))
+    # A sum over the columns that sparse rows share is not compensated, since its bits must not depend on their order.
+    if is_exact and not (any(map(is_sparse, arrays)) and _has_long_rows(reference)):
+        return result
+    xp = route.backend.xp
+    return "float64" if widest_float(xp, route.backend.device) != xp.float32 else result
+
+
+def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *others: Array) -> Dtypes:
+    measure, arrays = request.measure, (x, reference, *others)
+    result = request.dtype or result_dtype(arrays, route.widest_float_name)
+    if result == "float64" != route.widest_float_name:
         raise ValueError("dtype is float64, which the data's device or library does not have")
+    compute = _compute_dtype(result, measure, route, arrays, reference)
     if any(map(is_sparse, arrays)):
-        return Dtypes(compute, compute, sparse=True)
+        return Dtypes(compute, compute, result, sparse=True)
     if measure.reads == "numbers" and "bits" not in measure.accepts:
-        return Dtypes(compute, compute)
+        return Dtypes(compute, compute, result)
 
     given = {dtype_name(array) for array in arrays}
     has_floats = any("float" in name for name in given)
@@ -25,10 +50,11 @@ def choose_dtypes(request: Request, route: Route, arrays: tuple[Array, ...]) -> 
     may_omit = has_floats and request.nan_policy == "omit"
     can_pack = "bits" in measure.accepts and request.w is None and not may_omit
     if is_binary and can_pack and route.backend.supports("common_bits"):
-        return Dtypes(compute, compute.replace("float", "int"), packed=True)
+        return Dtypes(compute, compute.replace("float", "int"), result, packed=True)
     if is_binary or measure.reads != "codes":
-        return Dtypes(compute, compute)
-    return Dtypes(compute, result_dtype(arrays, route.widest_float_name) if has_floats else _code_dtype(given, route))
+        return Dtypes(compute, compute, result)
+    storage = result_dtype(arrays, route.widest_float_name) if has_floats else _code_dtype(given, route)
+    return Dtypes(compute, storage, result)
 
 
 def _code_dtype(given: set[str], route: Route) -> str:

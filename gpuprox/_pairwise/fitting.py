@@ -50,6 +50,7 @@ class Fit:
         self.batch_shape = context.batch_shape if context and self.measure.fit else ()
         self.fitted: dict[str, Any] = {}
         self.column_operands: Array | None = None
+        self.weights: Array | None = None  # as one row, in the widest float
         self.counted_columns: Array | None = None  # a mask, if some columns may have no weight
         self.scalars: dict[str, Any] = {
             "width": float(self.width),
@@ -81,32 +82,33 @@ class Fit:
     def _fit(self, context: FitContext) -> tuple[str, ...]:
         """Call the measure's `fit`, and gather the operands that have a value for each column. Returns their names."""
         xp, measure = self.backend.xp, self.measure
+        given_weights = self._given_weights(context)
+        if given_weights is not None:
+            context.is_counted = given_weights > 0
         if measure.fit:
             with np.errstate(all="ignore"):
                 self.fitted = measure.fit(context, **self.request.fit_options)
         operands = {name: self.fitted[name] for name in keywords_of(measure.term) if name in self.fitted}
-        weights = self._weights(context)
-        if weights is not None:
-            operands["w"] = weights
-            self._account_for(weights, context)
+        factors = [weights for weights in (given_weights, self.fitted.get("_weights")) if weights is not None]
+        if factors:
+            self.weights = math.prod(factors)
+            operands["w"] = xp.astype(self.weights, context.compute_dtype)
+            self._account_for(operands["w"], context)
         if operands:
             rows = xp.broadcast_arrays(*(xp.astype(operand, context.compute_dtype) for operand in operands.values()))
             self.column_operands = self.backend.contiguous(xp.concat(rows, axis=-2), self.dtypes.compute)
         return tuple(operands)
 
-    def _weights(self, context: FitContext) -> Array | None:
-        """The caller's weights times the measure's own, as one row."""
+    def _given_weights(self, context: FitContext) -> Array | None:
+        if self.request.w is None:
+            return None
         xp = self.backend.xp
-        weights = self.fitted.get("_weights")
-        if self.request.w is not None:
-            given = xp.astype(context.per_column(self.request.w, "w", 1.0), context.widest_float)[None, :]
-            is_valid = (given >= 0) & (given <= float(xp.finfo(context.compute_dtype).max))
-            if self.backend.is_true(xp.any(~is_valid)):
-                extremes = f"from {xp.min(given)} to {xp.max(given)}"
-                raise ValueError(f"w must be finite and not negative, got values {extremes}")
-            given = xp.where(given < 0, math.nan, given)  # for `jit`, where the check cannot be made
-            weights = given if weights is None else given * weights
-        return None if weights is None else xp.astype(weights, context.compute_dtype)
+        weights = xp.astype(context.per_column(self.request.w, "w", 1.0), context.widest_float)[None, :]
+        is_valid = (weights >= 0) & (weights <= float(xp.finfo(context.compute_dtype).max))
+        if self.backend.is_true(xp.any(~is_valid)):
+            extremes = f"from {xp.min(weights)} to {xp.max(weights)}"
+            raise ValueError(f"w must be finite and not negative, got values {extremes}")
+        return xp.where(weights < 0, math.nan, weights)  # for `jit`, where the check cannot be made
 
     def _account_for(self, weights: Array, context: FitContext) -> None:
         xp, backend = self.backend.xp, self.backend
@@ -148,5 +150,10 @@ def fit_measure(
         assert measure.summarize
         return summarize_rows(route, measure.summarize, reference)
 
-    shape = (*reference.shape[:-2], width)
-    return Fit(request, route, dtypes, width, FitContext(route, dtypes.compute, shape, schema, summarize))
+    return Fit(
+        request,
+        route,
+        dtypes,
+        width,
+        FitContext(route, dtypes.compute, reference, width, schema, summarize, is_whole=summary is None),
+    )

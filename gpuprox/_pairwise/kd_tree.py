@@ -52,7 +52,7 @@ class Leaves:
 
 
 def nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> tuple[Array, Array]:
-    distances = np.empty((job.x.count, k), job.program.compute_dtype)
+    distances = np.empty((job.x.count, k), job.program.result_dtype)
     indices = np.empty((job.x.count, k), np.int64)
     # A leaf's queries are not consecutive, so in a self-join each finds itself too, and drops that afterwards.
     list_size = k if job.diagonal is None else k + 1
@@ -61,7 +61,7 @@ def nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> tuple[
     def search(leaf: int) -> None:
         queries = x_leaves.rows[leaf] % job.x.count
         of_leaf = of_leaves._replace(x=Rows(job.x.values[queries]))
-        best = backend.top_k(queries.shape, list_size, job.program.compute_dtype)
+        best = backend.top_k(queries.shape, list_size, job.program.result_dtype)
 
         def scan(chosen_leaves: np.ndarray) -> None:
             backend.run(of_leaf._replace(y_index=y_leaves.rows_in(chosen_leaves)), Nearest(best))

@@ -13,6 +13,7 @@ from gpuprox._compiler.compose import MeasurePrograms
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Paired
 from gpuprox._inputs.limits import Share
+from gpuprox._messages import warn
 from gpuprox._numerics.condensed import condensed_offset
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
 from gpuprox._ranges import Block, blocks_of
@@ -30,8 +31,10 @@ def checked_out(comparison: Comparison, out: Array, shape: tuple[int, ...]) -> A
     if hasattr(out, "flags"):  # NumPy's or CuPy's, whose memory kernels will write to
         if not out.flags.c_contiguous:
             raise ValueError("out must be contiguous, in C order")
-        inputs = [rows for rows in (comparison.x, comparison.y) if hasattr(rows, "flags")]
-        if any(comparison.route.storage.xp.may_share_memory(out, rows) for rows in inputs):
+        inputs = [comparison.x, comparison.y]
+        if comparison.fit.dtypes.sparse:
+            inputs = [array for rows in inputs for array in (rows.data, rows.indices, rows.indptr)]
+        if any(comparison.route.storage.xp.may_share_memory(out, array) for array in inputs):
             raise ValueError("out must not share memory with the input")
     return out
 
@@ -42,7 +45,21 @@ def _result_array(comparison: Comparison, shape: tuple[int, ...], out: Array | N
     if out is not None:
         return out if tuple(out.shape) == shape else storage.xp.reshape(out, shape, copy=False)
     storage.ensure_room(math.prod(shape) * comparison.itemsize, shape, _SMALLER_JOBS)
-    return None if comparison.is_one_job else np.empty(shape, comparison.fit.dtypes.compute)
+    return None if comparison.is_one_job else np.empty(shape, comparison.fit.dtypes.result)
+
+
+def warn_of_undefined_pairs(comparison: Comparison, result: Array) -> None:
+    """Under "omit", two rows that are sound by themselves can be undefined on the columns that they share."""
+    fit, storage = comparison.fit, comparison.route.storage
+    if not (fit.programs.omits_missing and fit.measure.undefined) or comparison.has_warned:
+        return
+    xp = storage.xp
+    if math.prod(result.shape) and storage.is_true(xp.isnan(xp.max(result))):
+        first = tuple(int(places[0]) for places in xp.nonzero(xp.isnan(result)))
+        warn(
+            f"{fit.measure.name} is NaN for pairs of rows that {fit.measure.undefined} on the columns that both have, "
+            f"or have none in common: first at {list(first)}"
+        )
 
 
 def _small_blocks(comparison: Comparison, blocks: BlockPair) -> Iterator[BlockPair]:

@@ -12,10 +12,12 @@ from gpuprox._backends.job import Csr, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
-from gpuprox._inputs.arrays import as_csr
-from gpuprox._inputs.integers import exceeds_float64
+from gpuprox._inputs.door import Data
+from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER, exceeds_float64
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import OptionError, Request
+from gpuprox._inputs.sparse import as_csr
+from gpuprox._messages import columns_where, warn
 from gpuprox._numerics import bits
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.products import reproducible_product
@@ -44,7 +46,7 @@ def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> 
     return matrix
 
 
-def integer_origin(fit: Fit, reference: Array) -> Array | None:
+def integer_origin(fit: Fit, reference: Array, data: Data) -> Array | None:
     """An offset to subtract from integers that are too large for float64. Only shift-invariant measures allow this."""
     if "int64" not in dtype_name(reference):
         return None
@@ -52,8 +54,18 @@ def integer_origin(fit: Fit, reference: Array) -> Array | None:
     subtracts_plain_rows = measure.reads == "numbers" and not measure.encode and not fit.dtypes.sparse
     if not (subtracts_plain_rows and "common_shift" in measure.invariances):
         return None
-    origin = distant_origin(fit.route.storage.xp, reference)
-    return None if origin is None else fit.route.upload(origin)
+    xp = fit.route.storage.xp
+    origin = distant_origin(xp, reference)
+    if origin is None:
+        return None
+    spans = difference(xp, xp.max(reference, axis=-2, keepdims=True), origin)
+    if bool(xp.any(is_too_wide := spans > LARGEST_EXACT_INTEGER)):
+        columns = columns_where(xp, is_too_wide, data.names)
+        warn(
+            f"{data.argument} has integers more than 2^53 apart in {columns}, so close ones may be rounded together: "
+            "measure each group of close rows by itself, or convert to float64 to accept that"
+        )
+    return fit.route.upload(origin)
 
 
 class Preparer:
@@ -72,7 +84,7 @@ class Preparer:
         """`array` is on the backend, and starts at this row of the argument."""
         fit, backend, programs = self.fit, self.backend, self.fit.programs
         if fit.request.bits:
-            bits.check_packed(array, fit.request.bits, argument)
+            self._check_packed(array, fit.request.bits, argument, first_row)
         if fit.request.nan_policy == "raise" and backend.can_read_values:
             self._refuse_nan(array, argument, first_row)
         if self.measure.check and backend.can_read_values:
@@ -98,9 +110,24 @@ class Preparer:
 
     # Checks.
 
+    def _check_packed(self, array: Array, bit_count: int, argument: str, first_row: int) -> None:
+        bits.check_packed(array, bit_count, argument)
+        if bit_count % 8 and self.backend.can_read_values:
+            message = (
+                f"set bits past the first {bit_count} are ignored, and suggest bitorder='little' or too low a count: "
+                "pack with np.packbits' default order, or raise bits"
+            )
+            has_padding = (array[..., -1] & (255 >> bit_count % 8)) != 0
+            self.warnings.add(message, UserWarning, argument, first_row, self.xp, has_padding)
+
+    def _counted_blocks(self, array: Array) -> Iterator[tuple[int, Array]]:
+        """As the checks should see them. Packed bytes have nothing to check."""
+        for start, block in self._blocks(array):
+            yield start, block if self.fit.request.bits else self._only_counted(block)
+
     def _has_nan(self, array: Array) -> Array:
         xp = self.xp
-        return xp.concat([xp.any(xp.isnan(block), axis=-1) for _, block in self._blocks(array)], axis=-1)
+        return xp.concat([xp.any(xp.isnan(block), axis=-1) for _, block in self._counted_blocks(array)], axis=-1)
 
     def _refuse_nan(self, array: Array, argument: str, first_row: int) -> None:
         rows_with_nan = self.xp.nonzero(self._has_nan(array))[-1]
@@ -110,9 +137,10 @@ class Preparer:
 
     def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
         assert self.measure.check
-        for start, block in self._blocks(array):
-            if warning := call_hook(self.measure.check, self.fit.fitted, self.xp, block, argument):
-                message, mask = warning
+        for start, block in self._counted_blocks(array):
+            with np.errstate(all="ignore"):
+                warnings = call_hook(self.measure.check, self.fit.fitted, self.xp, block, argument) or []
+            for message, mask in [warnings] if isinstance(warnings, tuple) else warnings:
                 self.warnings.add(message, UserWarning, argument, first_row + start, self.xp, mask)
 
     def _warn_of_undefined(self, rows: Rows, array: Array, argument: str, first_row: int) -> None:
@@ -164,7 +192,7 @@ class Preparer:
         if self.measure.encode:
             helpers = {
                 "product": partial(reproducible_product, backend, limits=self.limits),
-                "ranks": partial(average_ranks, backend),
+                "ranks": partial(average_ranks, backend, weights=fit.weights),
             }
             with np.errstate(all="ignore"):
                 rows = call_hook(self.measure.encode, fit.fitted | helpers, xp, rows)
@@ -180,22 +208,25 @@ class Preparer:
 class SparsePreparer(Preparer):
     """Prepares SciPy's and CuPy's CSR matrices, by treating their stored values as one long row."""
 
+    def _counted_data(self, array: Array) -> Array:
+        if self.fit.counted_columns is None:
+            return array.data
+        return self.xp.where(self.fit.counted_columns[0, :][array.indices], array.data, self.xp.zeros_like(array.data))
+
     def _has_nan(self, array: Array) -> Array:
         xp = self.xp
-        is_nan = xp.astype(xp.isnan(array.data), self.backend.index_dtype)
+        is_nan = xp.astype(xp.isnan(self._counted_data(array)), self.backend.index_dtype)
         nan_before_row = xp.cumulative_sum(is_nan, include_initial=True)[array.indptr]
         return nan_before_row[1:] > nan_before_row[:-1]
 
     def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
         assert self.measure.check
-        call_hook(self.measure.check, self.fit.fitted, self.xp, array.data[None, :], argument)
+        call_hook(self.measure.check, self.fit.fitted, self.xp, self._counted_data(array)[None, :], argument)
 
     def _stored_values(self, array: Array) -> Array:
-        xp, fit = self.xp, self.fit
-        if fit.programs.distance.columns_picked:
+        fit = self.fit
+        if fit.programs.columns_picked:
             raise OptionError(f"{self.measure.name} picks attributes by position, so it does not take sparse rows")
-        data = self._converted(array.data[None, :])[0]
-        if fit.counted_columns is not None:
-            data = xp.where(fit.counted_columns[0, :][array.indices], data, xp.zeros_like(data))
+        data = self._converted(self._counted_data(array)[None, :])[0]
         indices, indptr = (self.backend.contiguous(part, "int64") for part in (array.indices, array.indptr))
         return Csr(data, indices, indptr, fit.width)

@@ -10,6 +10,7 @@ class RowWarnings:
     """Owns, for each message, the first few rows of each argument that it is about."""
 
     def __init__(self) -> None:
+        self.messages_given: list[str] = []
         self._rows: dict[tuple[str, type[Warning]], dict[str, set[int]]] = {}
 
     def add(
@@ -25,4 +26,5 @@ class RowWarnings:
         for (message, category), arguments in self._rows.items():
             places = (f"{listed('row', sorted(rows))} of {argument}" for argument, rows in sorted(arguments.items()))
             warn(f"{message}: {'; '.join(places)}", category)
+            self.messages_given.append(message)
         self._rows.clear()

@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
-from gpuprox._compiler.compose import MeasurePrograms
+from gpuprox._compiler.compose import Dtypes, MeasurePrograms
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Nearest, PairCounter, Pairs, Within
-from gpuprox._inputs.limits import Limits, Share
+from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._pairwise import kd_tree, screening
 from gpuprox._pairwise.bounds import EuclideanBound, euclidean_bound
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
@@ -31,7 +31,7 @@ def _nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound | None) -
     """The k nearest in one job, by the quickest way. All ways give the same lists."""
     if bound and kd_tree.is_quicker(backend, job, k):
         return kd_tree.nearest(backend, job, k, bound)
-    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.compute_dtype)
+    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.result_dtype)
     if bound and screening.is_quicker(backend, job, k, bound):
         screening.Screening(backend, job, bound).nearest(best)
     else:
@@ -93,9 +93,21 @@ class RadiusCollector(Collector):
                 f"radius_neighbors takes no batch axes, got {comparison.batch_shape}: "
                 "call it for each batch, or use knn"
             )
-        self.counter = PairCounter(comparison.route.storage.free_bytes() / _BYTES_PER_FOUND_PAIR)
-        with np.errstate(over="ignore"):  # a threshold is compared in the result's dtype
-            self.radius = float(np.dtype(comparison.fit.dtypes.compute).type(self.radius))
+        free_bytes = comparison.route.storage.free_bytes
+        self.counter = PairCounter(
+            UNCHECKED_BYTES / _BYTES_PER_FOUND_PAIR, lambda: free_bytes() / _BYTES_PER_FOUND_PAIR
+        )
+        self._round_thresholds(comparison.fit.dtypes)
+
+    def _round_thresholds(self, dtypes: Dtypes) -> None:
+        """They are compared in the result's dtype."""
+        as_result = np.dtype(dtypes.result).type
+        with np.errstate(over="ignore"):
+            self.radius = float(as_result(self.radius))
+            if self.min_similarity is not None and dtypes.compute != dtypes.result:
+                # The similarity is never rounded, so the threshold is the least value that would round to it.
+                rounded = as_result(self.min_similarity)
+                self.min_similarity = (float(rounded) + float(np.nextafter(rounded, -math.inf))) / 2
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
         job, max_distance = blocks.job, self.radius
@@ -106,7 +118,7 @@ class RadiusCollector(Collector):
         return _shifted(i, blocks.x_start), _shifted(j, comparison.y_offset + blocks.y_start), values
 
     def find(self, backend: Backend, job: Job, bound: EuclideanBound | None) -> Pairs:
-        dtype = getattr(backend.xp, job.program.compute_dtype)
+        dtype = getattr(backend.xp, job.program.result_dtype)
         within = Within(backend.xp.full((job.x.count,), self.radius, dtype=dtype, device=backend.device), self.counter)
         if bound and screening.is_quicker(backend, job, 0, bound):
             return screening.Screening(backend, job, bound).within(within)

@@ -11,7 +11,7 @@ from array_api_compat import array_namespace
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import as_array
+from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.limits import Limits
 from gpuprox._numerics.dask import (
     as_lazy_array,

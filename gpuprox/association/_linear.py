@@ -60,7 +60,8 @@ def _similarities(setting: Setting, measure: Measure, x: Array, y: Array, omit: 
 def _comparison(setting: Setting, measure: Measure, x: Array, y: Array, omit: bool) -> Comparison:
     request = read_request(measure, {"nan_policy": "omit"} if omit else {})
     route = Route(setting.backend, setting.route.library)
-    reference = FittedReference(request, route, Dtypes(setting.result_dtype, setting.result_dtype), Data(y, "Y"))
+    dtype = setting.result_dtype
+    reference = FittedReference(request, route, Dtypes(dtype, dtype, dtype), Data(y, "Y"))
     return Comparison(reference, x, setting.limits._replace(progress=False))
 
 

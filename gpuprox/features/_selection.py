@@ -11,7 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import as_array, count_of, is_table
+from gpuprox._inputs.arrays import count_of, is_table
+from gpuprox._inputs.conversion import as_array
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array

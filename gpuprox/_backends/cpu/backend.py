@@ -20,7 +20,9 @@ from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_cop
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.loops import Loop
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Pairs, Reduction, TopK, Within
-from gpuprox._inputs.limits import Limits, free_host_bytes
+from gpuprox._inputs.forking import no_fork
+from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.process import free_host_bytes
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
 
@@ -44,9 +46,8 @@ def _launch(job: Job) -> Launch:
 
 
 def _run_loop(loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
-    from gpuprox._backends.cpu.loops import (
-        run_loop,  # Numba is slow to import, and functions between rows never need it
-    )
+    with no_fork:  # Numba is slow to import, and functions between rows never need it
+        from gpuprox._backends.cpu.loops import run_loop
 
     return run_loop(loop, jobs, scratch_size, arguments, limits)
 

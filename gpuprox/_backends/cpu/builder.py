@@ -46,6 +46,9 @@ class KernelBuilder:
     def floats(self, address: Value) -> Pointer:
         return self.code.pointer(address, self.compute_type)
 
+    def results(self, address: Value) -> Pointer:
+        return self.code.pointer(address, LLVM_TYPES[self.program.result_dtype])
+
     def integers(self, address: Value) -> Pointer:
         return self.code.pointer(address, "i64")
 

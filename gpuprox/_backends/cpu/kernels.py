@@ -138,6 +138,9 @@ class AllPairs:
         if bound is None:
             return nullcontext()
         output = self.kernel.program.outputs[0]
+        if bound.kind != self.kernel.compute_type:  # a value a little above it may round to it
+            bound = bound.to(self.kernel.compute_type)
+            bound += abs(bound) * 1e-7 + 1e-44
         masks = (self._may_be_within(output, bound, cell_at(vector)) for vector in range(self.tile.vectors))
         return self.code.when(reduce(operator.or_, masks).any(), rare=True)
 
@@ -155,7 +158,7 @@ class AllPairs:
         step = self.kernel.step
         first_y = self.y_start.at_least(x_stop)
         with self.code.when((step.mirrors != 0) & (first_y < self.y_stop)):
-            out = self.kernel.floats(step.out) + self.batch.number * step.out_batch_stride
+            out = self.kernel.results(step.out) + self.batch.number * step.out_batch_stride
             self.kernel.transpose(
                 out + (x_start * step.out_row_stride + first_y),
                 out + (first_y * step.out_row_stride + x_start),

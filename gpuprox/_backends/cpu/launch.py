@@ -160,7 +160,7 @@ class Launch:
         self.run([[Step(*batches, *items, out_batch_stride=self.n, **fields)] for batches, items in steps])
 
     def listed_pairs(self) -> np.ndarray:
-        out = np.empty((*self.batch_shape, self.n), self.dtype)
+        out = np.empty((*self.batch_shape, self.n), self.job.program.result_dtype)
         if not self.layout_type.has_one_pair:
             self.scratch_bytes = 2 * self.lanes * self.row_bytes
         self._run_list(kernels.listed_pairs(self.job.program, self.layout_type, self.target), out=address(out))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, overload, register_jitable
 
 from gpuprox._backends.cpu import threads
@@ -16,6 +18,7 @@ from gpuprox._backends.cpu.arguments import AlignedSpace, address
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
 from gpuprox._backends.cpu.target import compiled_once
 from gpuprox._compiler import loops
+from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._ranges import Block, blocks_by_work
 
@@ -42,13 +45,16 @@ def _numba_type(name: str) -> Any:
 
 @compiled_once
 def _compiled(loop: loops.Loop, types: tuple[str, ...]) -> Any:
-    for helper in (loops.lane, loops.first_job, loops.job_step, loops.sync, *loops.helpers_of(loop).values()):
-        _make_callable_from_loops(helper)
-    signature = numba.void(*map(_numba_type, types))
-    try:
-        return numba.cfunc(signature, cache=True)(loop)
-    except (RuntimeError, OSError):  # there is nowhere to write the cache
-        return numba.cfunc(signature)(loop)
+    with no_fork:
+        for helper in (loops.lane, loops.first_job, loops.job_step, loops.sync, *loops.helpers_of(loop).values()):
+            _make_callable_from_loops(helper)
+        signature = numba.void(*map(_numba_type, types))
+        try:
+            return numba.cfunc(signature, cache=True)(loop)
+        except Exception:  # unpickling a damaged cache can raise anything, and there may be nowhere to write one
+            with suppress(OSError, RuntimeError):
+                FunctionCache(loop).flush()  # so that the next process writes it anew
+            return numba.cfunc(signature)(loop)
 
 
 @cache

@@ -9,7 +9,7 @@ from gpuprox._backends.cpu.functions import add_byte_products, apply
 from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value, Variable
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.ops import IDENTITIES
-from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
+from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
 from gpuprox._compiler.proofs import is_magnitude
 
 
@@ -47,6 +47,7 @@ class Total:
         term = reduction.args[0]
         self.op = reduction.op
         self.compute_type = layout.compute_type
+        self.is_compensated = self.op == "sum" and reduction.value != UNCOMPENSATED
         # Magnitudes, NaN too, order as their bits do, and an integer maximum is one instruction.
         self.compares_bits = self.op == "max" and is_magnitude(term)
         # A product is fused with the addition here and nowhere else: a fused a·w − b·w is not 0 when a = b.
@@ -80,7 +81,7 @@ class Total:
 
     def compensate(self) -> None:
         """Compensated summation: add this run to the earlier ones, and start the next with what rounding lost."""
-        if self.op == "sum":
+        if self.is_compensated:
             run, before = self.running.get(), self.earlier_runs.get()
             after = before + run
             self.earlier_runs.set(after)
@@ -111,6 +112,7 @@ class Layout:
         self.operands = operands
         self.compute_type = LLVM_TYPES[program.compute_dtype]
         self.storage_type = LLVM_TYPES[program.storage_dtype]
+        self.result_type = LLVM_TYPES[program.result_dtype]
         self.opaque_one = code.opaque(code.constant(self.compute_type, 1, lanes))
 
     def column_operand(self, leaf: Node) -> Pointer:
@@ -160,7 +162,7 @@ class Layout:
         return cell.known[n]
 
     def output(self, cell: Cell) -> Value:
-        return self.value(self.program.outputs[0], cell).to(self.compute_type)
+        return self.value(self.program.outputs[0], cell).to(self.compute_type).to(self.result_type)
 
     def _compute(self, n: Node, cell: Cell, read: Reader | None) -> Value:
         match n.op:

@@ -23,7 +23,7 @@ _MIN_CAPACITY, _CAPACITY_PER_ROW, _BYTES_PER_PLACE = 2**12, 256, 128
 def matrix(launch: Launch, out: np.ndarray | None) -> np.ndarray:
     """`out` may have any strides but the last."""
     if out is None:
-        out = np.empty((*launch.batch_shape, launch.n, launch.m), launch.dtype)
+        out = np.empty((*launch.batch_shape, launch.n, launch.m), launch.job.program.result_dtype)
     if out.size:
         tasks = tasks_of(
             launch.prepare_all_pairs(_MATRIX_SINK),
@@ -38,7 +38,7 @@ def matrix(launch: Launch, out: np.ndarray | None) -> np.ndarray:
 
 def condensed(launch: Launch, out: np.ndarray | None) -> np.ndarray:
     if out is None:
-        out = np.empty((*launch.batch_shape, math.comb(launch.n, 2)), launch.dtype)
+        out = np.empty((*launch.batch_shape, math.comb(launch.n, 2)), launch.job.program.result_dtype)
     if out.size:
         split = launch.prepare_all_pairs(sinks.CondensedSink())
         launch.run(tasks_of(split, out=address(out), out_batch_stride=out.shape[-1]))
@@ -50,7 +50,7 @@ def nearest(launch: Launch, best: HeapTopK) -> None:
         return
     split = launch.prepare_all_pairs(sinks.NearestSink())
     # No two threads may share a heap, so each further group of blocks of y gets its own.
-    others = [HeapTopK(best.rows_shape, best.k, launch.job.program.compute_dtype) for _ in split.y_groups[1:]]
+    others = [HeapTopK(best.rows_shape, best.k, launch.job.program.result_dtype) for _ in split.y_groups[1:]]
     tasks = []
     for y_group, heaps in zip(split.y_groups, [best, *others]):
         of_group = split._replace(y_groups=[y_group])
@@ -60,12 +60,12 @@ def nearest(launch: Launch, best: HeapTopK) -> None:
         best.add_lists(heaps.distances.reshape(-1, best.k), heaps.indices)
 
 
-def _empty_pairs(count: int, dtype: np.dtype) -> Pairs:
+def _empty_pairs(count: int, dtype: str) -> Pairs:
     return Pairs(np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, dtype))
 
 
 def within(launch: Launch, reduction: Within) -> Pairs:
-    found = [_empty_pairs(0, launch.dtype)]
+    found = [_empty_pairs(0, launch.job.program.result_dtype)]
     if not launch.batches * launch.n * launch.m:
         return found[0]
     split = launch.prepare_all_pairs(sinks.WithinSink())
@@ -73,7 +73,7 @@ def within(launch: Launch, reduction: Within) -> Pairs:
     expected = max(_MIN_CAPACITY, min(affordable, split.x_blocks[0][1] * _CAPACITY_PER_ROW))
 
     def list_pairs(run_step: RunStep, step: Step, capacity: int) -> tuple[Pairs, int]:
-        pairs, count = _empty_pairs(capacity, launch.dtype), np.zeros(1, np.int64)
+        pairs, count = _empty_pairs(capacity, launch.job.program.result_dtype), np.zeros(1, np.int64)
         i, j, values = map(address, pairs)
         run_step(step._replace(out_i=i, out_j=j, out=values, pair_count=address(count), capacity=capacity))
         return pairs, int(count[0])

@@ -41,7 +41,7 @@ def _hits(kernel: KernelBuilder, i: Value, j: Value, j_stop: Value, mask: Value)
 class MatrixSink(Sink):
     def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
         step = kernel.step
-        row = kernel.floats(step.out) + (batch.number * step.out_batch_stride + i * step.out_row_stride)
+        row = kernel.results(step.out) + (batch.number * step.out_batch_stride + i * step.out_row_stride)
         for mask in kernel.code.whole_or_masked(j_stop - j, values.lanes):
             (row + j).store(values, mask)
 
@@ -50,7 +50,7 @@ class CondensedSink(Sink):
     def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
         code, lanes = kernel.code, values.lanes
         pairs_above = (i * (2 * kernel.job.y_count - i - 1)) >> 1
-        row = kernel.floats(kernel.step.out) + (batch.number * kernel.step.out_batch_stride + pairs_above - i - 1)
+        row = kernel.results(kernel.step.out) + (batch.number * kernel.step.out_batch_stride + pairs_above - i - 1)
         is_whole = (j > i) & (j + lanes <= j_stop)
         with code.when(is_whole):
             (row + j).store(values)
@@ -64,7 +64,7 @@ class NearestSink(Sink):
     def _heap(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Heap:
         step = kernel.step
         start = _flat_row(kernel, batch, i) * step.k
-        return Heap(kernel.floats(step.out) + start, kernel.integers(step.out_j) + start, step.k)
+        return Heap(kernel.results(step.out) + start, kernel.integers(step.out_j) + start, step.k)
 
     def bound(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Value:
         return self._heap(kernel, batch, i).distances[0]
@@ -82,7 +82,7 @@ class WithinSink(Sink):
     """Lists pairs in `out_i`, `out_j` and `out`. A `pair_count` above the capacity asks to run the step again."""
 
     def bound(self, kernel: KernelBuilder, batch: Batch, i: Value) -> Value:
-        return kernel.floats(kernel.step.bounds)[_flat_row(kernel, batch, i)]
+        return kernel.results(kernel.step.bounds)[_flat_row(kernel, batch, i)]
 
     def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
         code, step = kernel.code, kernel.step
@@ -98,7 +98,7 @@ class WithinSink(Sink):
                     count[0] = place + 1
                     kernel.integers(step.out_i)[place] = _flat_row(kernel, batch, i)
                     kernel.integers(step.out_j)[place] = y_row
-                    kernel.floats(step.out)[place] = values[lane]
+                    kernel.results(step.out)[place] = values[lane]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class FoldSink(Sink):
         ]
         state = [place.load(lanes) for place in places]
         known = {node("state", value=k): part for k, part in enumerate(state)}
-        cell = Cell(None, None, known | {node("distance"): values})
+        cell = Cell(None, None, known | {node("distance"): values.to(kernel.compute_type)})
         skipped_lane = i + kernel.job.diagonal - j
         is_skipped = code.first_lanes(skipped_lane + 1, lanes) & ~code.first_lanes(skipped_lane, lanes)
         counts = code.first_lanes(j_stop - j, lanes) & ~is_skipped

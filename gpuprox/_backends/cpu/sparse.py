@@ -102,12 +102,12 @@ class ScatterLayout(Layout):
 
     def column_loop(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[ColumnStep]:
         x = cells[0].x
-        for place in self.compensated_range(x.start, x.stop, 1, totals):
+        for place in self.code.range(x.start, x.stop):
             yield partial(self._read_entry, place), None
 
 
 class ScatteredPairs(AllPairs):
-    """Writes the kernel for `SparsePrograms.shared`. A block of y is one tile wide."""
+    """Writes the kernel for a `SparsePrograms.pair` that can scatter. A block of y is one tile wide."""
 
     def y_rows(self, j: Value, vector: Any) -> ScatteredPanel:
         kernel, lanes = self.kernel, self.pairs_per_cell
@@ -151,15 +151,15 @@ class ScatteredPairs(AllPairs):
 
     def finished(self, cell: Cell, j: Value) -> Value:
         code, layout = self.code, self.batch.layout
-        fast_path, condition, repair = self.kernel.program.outputs
+        condition, slow_path, fast_path = self.kernel.program.outputs[0].args
         result = Variable(layout.value(fast_path, cell))
         needs_fallback = layout.value(condition, cell)
         with code.when(needs_fallback.any(), rare=True):
             merging = MergeLayout(code, self.kernel.program, 1, layout.operands)
             for lane in code.true_lanes(needs_fallback & code.first_lanes(self.y_stop - j, self.pairs_per_cell)):
-                value = merging.value(repair.args[1], Cell(cell.x, self.batch.y.row(j + lane), {}))
+                value = merging.value(slow_path, Cell(cell.x, self.batch.y.row(j + lane), {}))
                 result.set(result.get().with_lane(lane, value[0]))
-        return result.get()
+        return result.get().to(layout.result_type)
 
 
 def _mean_length(rows: Rows) -> float:
@@ -182,23 +182,31 @@ class SparseLaunch(Launch):
         self._kept_alive += [*arrays, addresses]
         return address(addresses)
 
-    def choose_tile(self) -> Tile:
+    def _job_with_stats(self) -> Job:
         programs = sparse_programs_of(self.job.program)
 
         def with_stats(rows: Rows) -> Rows:
-            return SparseLaunch(self.job.unreported()._replace(program=programs.row_stats, x=rows, y=rows)).map_rows()
+            job = self.job.unreported()._replace(program=programs.row_stats, x=rows, y=rows, x_index=None)
+            return SparseLaunch(job).map_rows()
 
         x = with_stats(self.job.x)
         y = x if self.job.y is self.job.x else with_stats(self.job.y)
-        job = self.job._replace(program=programs.merged, x=x, y=y)
-        tile = Tile(1, 1)
+        return self.job._replace(program=programs.pair, x=x, y=y)
+
+    def listed_pairs(self) -> np.ndarray:
+        self.bind(self._job_with_stats())
+        return super().listed_pairs()
+
+    def choose_tile(self) -> Tile:
+        can_scatter = sparse_programs_of(self.job.program).can_scatter
+        job, tile = self._job_with_stats(), Tile(1, 1)
         self.y_block_rows = max(1, self.m)
-        if programs.shared and self.n >= _MIN_SCATTERED_ROWS:
-            job, tile = self._scatter_if_it_fits(job, programs.shared)
+        if can_scatter and self.n >= _MIN_SCATTERED_ROWS:
+            job, tile = self._scatter_if_it_fits(job)
         self.bind(job)
         return tile
 
-    def _scatter_if_it_fits(self, job: Job, program: Program) -> tuple[Job, Tile]:
+    def _scatter_if_it_fits(self, job: Job) -> tuple[Job, Tile]:
         if job.column_operands is None and self.width > 4 * (job.x.values.data.size + job.y.values.data.size):
             job = self._without_empty_columns(job)
         indptr = job.y.values.indptr
@@ -212,8 +220,8 @@ class SparseLaunch(Launch):
                 self.layout_type = ScatterLayout
                 self.y_block_rows = block_rows
                 self.scratch_bytes = scratch_bytes
-                self.pair_work = ((1 + _mean_length(job.x)) * (2 + program.term_cost) + 64) / self.lanes
-                return job._replace(program=program), Tile(1, vectors)
+                self.pair_work = ((1 + _mean_length(job.x)) * (2 + job.program.term_cost) + 64) / self.lanes
+                return job, Tile(1, vectors)
         return job, Tile(1, 1)
 
     def _without_empty_columns(self, job: Job) -> Job:

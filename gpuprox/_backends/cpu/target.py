@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, wraps
+from itertools import count
 from typing import Any, TypeVar
 
 from llvmlite import binding
 
 from gpuprox._backends.cpu.ir import Code
+from gpuprox._inputs.forking import no_fork
 
 Made = TypeVar("Made")
-_compiling = threading.Lock()
-# A child must not inherit LLVM in the middle of a compilation.
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+_library_numbers = count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,23 +61,37 @@ def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
     return cached
 
 
+@cache
+def _machine(target: Target) -> Any:
+    triple = binding.Target.from_default_triple()
+    return triple.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+
+
+@cache
+def _linker() -> Any:
+    return binding.create_lljit_compiler(suppress_errors=True)
+
+
+def _object_code(code: Code, machine: Any) -> bytes:
+    with binding.create_context() as context, binding.parse_assembly(str(code), context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        # The loops are already vectorised and unrolled as they should be.
+        tuning = binding.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        with binding.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
+            passes.run(module, builder)
+        return machine.emit_object(module)
+
+
 class Compiled:
-    """Owns the machine code of one function. Calling `run` releases the GIL."""
+    """Owns the machine code of one function, and nothing of the compiler. Calling `run` releases the GIL."""
 
     def __init__(self, code: Code, target: Target) -> None:
-        with _compiling:
-            machine = binding.Target.from_default_triple().create_target_machine(
-                target.cpu, target.features, opt=2, jit=True
-            )
-            module = binding.parse_assembly(str(code), binding.create_context())
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            # The loops are already vectorised and unrolled as they should be.
-            tuning = binding.create_pipeline_tuning_options(speed_level=1)
-            tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-            passes = binding.create_pass_builder(machine, tuning)
-            passes.getModulePassManager().run(module, passes)
-            self._owner = binding.create_mcjit_compiler(module, machine)
-            self._owner.finalize_object()
-            self.address: int = self._owner.get_function_address("kernel")
+        with no_fork:
+            library = binding.JITLibraryBuilder().add_object_img(_object_code(code, _machine(target)))
+            library = library.add_current_process().export_symbol("kernel")
+            self._owner = library.link(_linker(), f"kernel {next(_library_numbers)}")
+        self.address: int = self._owner["kernel"]
         signature = [ctypes.c_void_p] * len(code.pointers) + [ctypes.c_int64] * len(code.integers)
         self.run: Any = ctypes.CFUNCTYPE(None, *signature)(self.address)

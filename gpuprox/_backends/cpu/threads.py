@@ -11,6 +11,7 @@ from functools import cache
 from typing import TypeVar
 
 from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.process import usable_cores
 
 Step = TypeVar("Step")
 
@@ -28,8 +29,7 @@ _max_threads = ContextVar("max_threads", default=2**31)
 
 
 def thread_count(limits: Limits) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(limits.threads or cores, _max_threads.get())
+    return min(limits.threads or usable_cores(), _max_threads.get())
 
 
 @contextmanager

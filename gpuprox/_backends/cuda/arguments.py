@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from gpuprox._compiler.program import Program
 
-# Each field's dtype, with a "*" for a pointer. "compute" and "storage" stand for the program's dtypes.
+# Each field's dtype, with a "*" for a pointer. "compute", "storage" and "result" stand for the program's dtypes.
 _FIELDS = {
     # The job. For sparse rows, `x` and `y` are the stored values.
     "x": "storage*",
@@ -36,11 +37,11 @@ _FIELDS = {
     "batch_items": "int64",
     "total_items": "int64",
     # The result.
-    "out": "compute*",
+    "out": "result*",
     "mirrors": "int64",  # whether to compute only the upper half of a matrix, and store each value twice
     "out_i": "int64*",
     "out_j": "int64*",
-    "bounds": "compute*",
+    "bounds": "result*",
     "pair_count": "int64*",
     "capacity": "int64",  # of the list of pairs
 }
@@ -55,10 +56,8 @@ def scalar_field(program: Program, name: str) -> str:
 def fields_of(program: Program) -> dict[str, str]:
     """The fields and their dtypes, with one more for each of the program's scalars."""
     fields = _FIELDS | {scalar_field(program, name): "compute" for name in program.scalar_names}
-    return {
-        name: dtype.replace("compute", program.compute_dtype).replace("storage", program.storage_dtype)
-        for name, dtype in fields.items()
-    }
+    dtypes = {"compute": program.compute_dtype, "storage": program.storage_dtype, "result": program.result_dtype}
+    return {name: re.sub("|".join(dtypes), lambda role: dtypes[role[0]], dtype) for name, dtype in fields.items()}
 
 
 def declaration(program: Program) -> str:

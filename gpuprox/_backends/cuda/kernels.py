@@ -76,8 +76,8 @@ def all_pairs(program: Program, store_function: Store, compensates: bool) -> Ker
     writer = TileWriter(program, compensates)
     arguments_type = ArgumentsType(fields_of(program))
     in_batch = Call("in_batch", arguments_type)
-    finish = Call("finish", program.compute_dtype)
-    whole_pair = Call("whole_pair", program.compute_dtype)
+    finish = Call("finish", program.result_dtype)
+    whole_pair = Call("whole_pair", program.result_dtype)
     store = device_function(store_function)
     is_condensed = store_function is store_condensed
     storage_type = np.dtype(program.storage_dtype).type
@@ -170,7 +170,7 @@ def all_pairs(program: Program, store_function: Store, compensates: bool) -> Ker
 @lru_cache(maxsize=_KEPT_KERNELS)
 def all_sparse_pairs(program: Program, store_function: Store) -> Kernel:
     """A thread for each pair."""
-    whole_pair = Call("whole_pair", program.compute_dtype)
+    whole_pair = Call("whole_pair", program.result_dtype)
     store = device_function(store_function)
     is_condensed = store_function is store_condensed
 
@@ -192,7 +192,7 @@ def listed_pairs(program: Program, is_sparse: bool, compensates: bool, has_indic
     writer = SparsePairWriter(program) if is_sparse else PairWriter(program, compensates)
     arguments_type = ArgumentsType(fields_of(program))
     in_batch = Call("in_batch", arguments_type)
-    whole_pair = Call("whole_pair", program.compute_dtype)
+    whole_pair = Call("whole_pair", program.result_dtype)
 
     def kernel(o: Any) -> None:
         item = np.int64(jit.blockIdx.x) * THREADS + np.int64(jit.threadIdx.x)

@@ -55,7 +55,7 @@ class Launch:
 
     def empty(self, *shape: int) -> Array:
         """A result, with the job's batch axes."""
-        return cupy.empty((*self.batch_shape, *shape), self.job.program.compute_dtype)
+        return cupy.empty((*self.batch_shape, *shape), self.job.program.result_dtype)
 
     def _launch(self, kernel: kernels.Kernel, grid: tuple[int, int, int], **fields: Any) -> None:
         packed = arguments.pack(self.job.program, self._arguments | fields)

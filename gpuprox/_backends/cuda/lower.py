@@ -67,8 +67,8 @@ __device__ inline compute_t maximum(compute_t a, compute_t b) {
 }
 
 // CuPy's own operations take a float32 subnormal for 0. A result must compare there as it does here.
-__device__ inline compute_t flushed(compute_t value) {
-  return sizeof(compute_t) == 4 && fabsf(value) < 1.17549435e-38f ? 0 : value;
+__device__ inline result_t flushed(result_t value) {
+  return sizeof(result_t) == 4 && fabsf(value) < 1.17549435e-38f ? 0 : value;
 }
 
 // Compensated summation: add a run of terms to the earlier ones, and start the next with what rounding lost.
@@ -120,6 +120,7 @@ class PairWriter:
         self.lines = [
             f"typedef {C_TYPES[program.compute_dtype]} compute_t;",
             f"typedef {C_TYPES[program.storage_dtype]} storage_t;",
+            f"typedef {C_TYPES[program.result_dtype]} result_t;",
             arguments.declaration(program),
             _SHARED_FUNCTIONS,
         ]
@@ -129,7 +130,7 @@ class PairWriter:
         return "\n".join(self.lines)
 
     def write_functions(self) -> None:
-        self.write(f"__device__ inline compute_t whole_pair({_PAIR}) {{")
+        self.write(f"__device__ inline result_t whole_pair({_PAIR}) {{")
         result = self.value(self.program.outputs[0], {})
         self.write(f"return flushed({result}); }}")
 
@@ -306,6 +307,6 @@ class TileWriter(PairWriter):
         self._write_step("add_terms", f", {_PAIR}, long long k, storage_t a, storage_t b", self._add_term)
         self._write_step("compensate", "", self._compensate)
         self._write_step("end_pass", "", self._end)
-        self.write(f"__device__ inline compute_t finish(slot_t *s, {_PAIR}, int *needs_fallback) {{")
+        self.write(f"__device__ inline result_t finish(slot_t *s, {_PAIR}, int *needs_fallback) {{")
         result = self.value(self.program.outputs[0], dict(self.totals), has_slow_paths=False)
         self.write(f"return flushed({result}); }}")

@@ -26,7 +26,7 @@ _GROWTH = 4  # each round takes this many times the rows of y before it, and so 
 def _list_pairs(gpu: Device, job: Job, bounds: Array, capacity: int) -> tuple[int, Pairs]:
     """How many pairs are within the bounds, and a list of them, which is whole if they are at most `capacity`."""
     i, j = cupy.empty((2, capacity), "int64")
-    values = cupy.empty(capacity, job.program.compute_dtype)
+    values = cupy.empty(capacity, job.program.result_dtype)
     pair_count = cupy.zeros(1, "int64")
     Launch(gpu, job).all_pairs(
         kernels.store_if_within, out=values, out_i=i, out_j=j, bounds=bounds, pair_count=pair_count, capacity=capacity
@@ -55,7 +55,7 @@ def nearest(backend: Backend, gpu: Device, job: Job, best: TopK) -> None:
 def _nearest_in_rounds(backend: Backend, gpu: Device, job: Job, k: int) -> tuple[Array, Array]:
     """Sort the first rows of y. Then list only what beats each query's k-th best, in ever larger blocks."""
     query_count = math.prod(job.batch_shape) * job.x.count
-    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.compute_dtype)
+    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.result_dtype)
     start = max(_MIN_FIRST_ROWS, _GROWTH * k)
     best.add_lists(*from_matrix.nearest(backend, job.block(None, (0, start)), k))
     size = _GROWTH * start

@@ -15,7 +15,8 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.portable.evaluate import Evaluation, can_evaluate
 from gpuprox._backends.portable.products import compute_totals_by_products, product_factors
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
-from gpuprox._inputs.limits import Limits, Share, free_host_bytes
+from gpuprox._inputs.limits import Limits, Share
+from gpuprox._inputs.process import free_host_bytes
 from gpuprox._ranges import Block, blocks_or_empty
 from gpuprox._types import Array, Namespace, widest_float
 

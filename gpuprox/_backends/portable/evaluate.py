@@ -58,12 +58,13 @@ class Evaluation:
     def output(self) -> Array:
         """The program's output for every pair, even if it reads only one of the rows."""
         xp = self.xp
+        dtype = getattr(xp, self.job.program.result_dtype)
         with np.errstate(all="ignore"):  # for libraries built on NumPy
-            result = xp.astype(self.value(self.job.program.outputs[0]), self.dtype, copy=False)
+            result = xp.astype(self.value(self.job.program.outputs[0]), dtype, copy=False)
         shape = np.broadcast_shapes(self.operands["x"].shape[:-1], self.operands["y"].shape[:-1])
         if result.shape[:-1] == shape:
             return result
-        return result + xp.zeros((*shape, 1), dtype=self.dtype, device=self.backend.device)
+        return result + xp.zeros((*shape, 1), dtype=result.dtype, device=self.backend.device)
 
     def value(self, n: Node) -> Array:
         if n not in self.known:
