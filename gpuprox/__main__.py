@@ -14,7 +14,8 @@ import numpy as np
 import gpuprox as gp
 from gpuprox._results import to_host
 
-_BACKENDS: list[tuple[str, str, Callable[[Any, np.ndarray], Any]]] = [
+# Each library's name, its module, and a function that moves rows to it.
+_LIBRARIES: list[tuple[str, str, Callable[[Any, np.ndarray], Any]]] = [
     ("NumPy", "numpy", lambda xp, rows: rows),
     ("CuPy", "cupy", lambda xp, rows: xp.asarray(rows)),
     ("PyTorch", "torch", lambda xp, rows: xp.asarray(rows, device="cuda" if xp.cuda.is_available() else "cpu")),
@@ -28,14 +29,14 @@ def main() -> int:
     answer = np.array([np.linalg.norm(rows - row.astype(float), axis=1) for row in rows])
     print(f"Euclidean distances between {len(rows):,} rows, {rows.shape[1]} wide, against plain NumPy in float64")
     failed = False
-    for name, module, convert in _BACKENDS:
+    for name, module, convert in _LIBRARIES:
+        if not find_spec(module):
+            print(f"{name:<17}not installed")
+            continue
         try:
-            array = convert(importlib.import_module(module), rows) if find_spec(module) else None
+            array = convert(importlib.import_module(module), rows)
         except (ImportError, RuntimeError) as error:
             print(f"{name:<17}installed, but not usable: {str(error).strip().splitlines()[0]}")
-            continue
-        if array is None:
-            print(f"{name:<17}not installed")
             continue
         gp.cdist(array)  # compiles
         start = time.perf_counter()

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import library
-from gpuprox._types import Array
+from gpuprox._types import Array, Namespace
 
 
 class _Graph:
+    """The methods of both results. Owns the two facts about the search that are not fields of the tuple."""
+
     distances: Array
     indices: Array
-    _reference_size = -1
-    _own: bool
+    _reference_size: int | None = None
+    _is_self_join = False
 
-    def _of(self, reference_size: int, own: bool) -> Self:
-        self._reference_size, self._own = reference_size, own
+    def _of(self, reference_size: int, is_self_join: bool) -> Self:
+        self._reference_size = reference_size
+        self._is_self_join = is_self_join
         return self
 
     @property
@@ -33,39 +37,57 @@ class _Graph:
 
         Each row is in order of distance, and zeros are kept. In a self-join each row starts with itself.
         """
-        if self._reference_size < 0:
+        if self._reference_size is None:
             raise ValueError("this result was rebuilt, as by jit or _replace, and no longer knows the reference's size")
-        if library(self.indices) == "cupy":
-            import cupy as xp
-            from cupyx.scipy.sparse import csr_matrix as csr
+        if self.indices.ndim > 2:
+            raise ValueError(f"to_sparse takes the result for one batch, got shape {tuple(self.indices.shape)}")
+        xp, csr_type, convert = _sparse_library(self.indices)
+        indices = convert(self.indices)
+        distances = convert(self.distances)
+        is_valid = indices >= 0
+        if isinstance(self, RadiusNeighbors):
+            counts = xp.diff(convert(self.indptr))
         else:
-            from scipy.sparse import csr_array as csr
+            counts = xp.atleast_2d(is_valid).sum(axis=1)
+        row_starts = xp.concatenate([xp.zeros(1, counts.dtype), xp.cumsum(counts + self._is_self_join)])
+        size = int(row_starts[-1])
+        index_dtype = "int32" if max(size, self._reference_size) < 2**31 else "int64"
 
-            xp = np
-        distances, indices, *rest = (part if xp is not np else to_host(part) for part in self)  # type: ignore[attr-defined]
-        if indices.ndim > 2:
-            raise ValueError(f"to_sparse takes the result for one batch, got shape {indices.shape}")
-        valid = indices >= 0
-        counts = xp.diff(rest[0]) if rest else xp.atleast_2d(valid).sum(axis=1)
-        starts = xp.concatenate([xp.zeros(1, counts.dtype), xp.cumsum(counts + self._own)])
-        index = "int32" if max(int(starts[-1]), self._reference_size) < 2**31 else "int64"
-        values = xp.zeros(int(starts[-1]), distances.dtype)
-        columns = xp.empty(int(starts[-1]), index)
-        others = xp.ones(len(values), bool)
-        if self._own:
-            others[starts[:-1]], columns[starts[:-1]] = False, xp.arange(len(counts))
-        values[others], columns[others] = distances[valid], indices[valid]
-        return csr((values, columns, starts.astype(index)), shape=(len(counts), self._reference_size))
+        values = xp.zeros(size, distances.dtype)
+        columns = xp.empty(size, index_dtype)
+        is_neighbour = xp.ones(size, bool)
+        if self._is_self_join:
+            is_neighbour[row_starts[:-1]] = False
+            columns[row_starts[:-1]] = xp.arange(len(counts))
+        values[is_neighbour] = distances[is_valid]
+        columns[is_neighbour] = indices[is_valid]
+        return csr_type((values, columns, row_starts.astype(index_dtype)), shape=(len(counts), self._reference_size))
+
+
+def _sparse_library(array: Array) -> tuple[Namespace, Any, Callable[[Array], Array]]:
+    """The namespace and the CSR type for an array's graph, and a function that moves arrays there."""
+    if library(array) == "cupy":
+        import cupy
+        from cupyx.scipy.sparse import csr_matrix
+
+        return cupy, csr_matrix, cupy.asarray
+    from scipy.sparse import csr_array
+
+    return np, csr_array, to_host
 
 
 def to_host(array: Array) -> np.ndarray:
     """A NumPy copy or view of an array from any library and device."""
     name = library(array)
-    if name in ("numpy", "jax", "dask") or not hasattr(array, "__dlpack__"):
-        return np.asarray(array.compute() if name == "dask" else array)
+    if name == "dask":
+        return np.asarray(array.compute())
+    if name in ("numpy", "jax") or not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
     if name == "cupy":
         return array.get()
-    return array.detach().cpu().numpy() if name == "torch" else np.from_dlpack(array)
+    if name == "torch":
+        return array.detach().cpu().numpy()
+    return np.from_dlpack(array)
 
 
 class _Nearest(NamedTuple):

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from array_api_compat import device
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import detached, number_of
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, dtype_name
 from gpuprox.measure import Measure
 from gpuprox.pairwise import cdist
-from gpuprox.transforms import as_square
+from gpuprox.transforms import read_proximities, require_square
 
-# Minus the shortest way from one object to another through a third. Unknown steps are no way at all.
+# Minus the length of the shortest path from one object to another through a third.
 _DETOUR = Measure("detour", lambda xp, a, b: -(a + b), "max")
+
+_DEFAULT_TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+_SAMPLED_ROWS = 64  # enough to judge the size of the entries
+_ZERO_TOLERANCE_SHARE = 1 / 16  # of the tolerance on a small entry, which rounding may leave in place of 0
 
 
 @dataclass(frozen=True)
@@ -61,36 +66,69 @@ class Report:
 
 
 class _Checker:
+    """Owns a square matrix and its tolerance, and turns a mask of violations into an `Axiom`."""
+
     def __init__(self, matrix: Any, name: str, tolerance: float | None) -> None:
-        self.name, (self.xp, self.values) = name, as_square(detached(matrix), name)
+        if tolerance is not None and number_of(tolerance, "tolerance") < 0:
+            raise ValueError(f"tolerance must be at least 0, got {tolerance}")
+        self.name = name
+        self.xp, data = read_proximities(matrix, name)
+        require_square(data)
+        self.values = detached(data.array)
         if self.values.ndim != 2:
             raise ValueError(f"{name} must be one matrix, got shape {tuple(self.values.shape)}")
-        default = 1e-5 if self.values.dtype == self.xp.float32 else 1e-12
-        self.tolerance = default if tolerance is None else number_of(tolerance, "tolerance")
-        self.own = self.xp.eye(self.values.shape[0], dtype=self.xp.bool, device=device(self.values))
+        self.tolerance = _DEFAULT_TOLERANCE[dtype_name(self.values)] if tolerance is None else float(tolerance)
+        self.is_diagonal = self.xp.eye(self.values.shape[0], dtype=self.xp.bool, device=device(self.values))
+
+    @cached_property
+    def absolute_tolerance(self) -> float:
+        """What rounding may leave in place of 0. It follows the lower quartile, so that far objects hide nothing."""
+        xp = self.xp
+        sample = xp.abs(self.values[:: 1 + self.values.shape[0] // _SAMPLED_ROWS, :])
+        sizes = xp.sort(sample[(sample > 0) & xp.isfinite(sample)])
+        if not sizes.shape[0]:
+            return 0.0
+        return self.tolerance * _ZERO_TOLERANCE_SHARE * float(sizes[sizes.shape[0] // 4])
 
     def entry(self, i: int, j: int) -> str:
         return f"{self.name}[{i}, {j}] = {float(self.values[i, j]):.10g}"
 
-    def never(self, broken: Array, explain: Callable[[int, int], Axiom | str] | None = None) -> Axiom:
-        xp: Namespace = self.xp
-        if not bool(xp.any(broken)):
-            return Axiom()
-        i, j = divmod(int(xp.argmax(xp.astype(xp.reshape(broken, (-1,)), xp.int8))), broken.shape[0])
-        found = (explain or self.entry)(i, j)
-        return found if isinstance(found, Axiom) else Axiom(False, (i, j), found)
+    def first_violation(self, violations: Array) -> tuple[int, int] | None:
+        xp = self.xp
+        if not bool(xp.any(violations)):
+            return None
+        flat_index = int(xp.argmax(xp.astype(xp.reshape(violations, (-1,)), xp.int8)))
+        return divmod(flat_index, violations.shape[0])
+
+    def holds_unless(self, violations: Array) -> Axiom:
+        pair = self.first_violation(violations)
+        return Axiom() if pair is None else Axiom(False, pair, self.entry(*pair))
 
     def symmetric(self) -> Axiom:
-        xp, a, b = self.xp, self.values, self.values.mT
-        slack = self.tolerance * xp.minimum(xp.abs(a), xp.abs(b)) + self.floor()
-        broken = (a > b + slack) | (b > a + slack) | (xp.isnan(a) != xp.isnan(b))
-        return self.never(broken, lambda i, j: f"{self.entry(i, j)} but {self.entry(j, i)}")
+        xp = self.xp
+        matrix = self.values
+        transpose = matrix.mT
+        slack = self.tolerance * xp.minimum(xp.abs(matrix), xp.abs(transpose)) + self.absolute_tolerance
+        differs = (matrix > transpose + slack) | (transpose > matrix + slack)
+        pair = self.first_violation(differs | (xp.isnan(matrix) != xp.isnan(transpose)))
+        if pair is None:
+            return Axiom()
+        i, j = pair
+        return Axiom(False, pair, f"{self.entry(i, j)} but {self.entry(j, i)}")
 
-    def floor(self) -> float:
-        """What rounding may leave in place of 0, judged by the smaller entries so that far objects hide nothing."""
-        xp, some = self.xp, self.xp.abs(self.values[:: 1 + self.values.shape[0] // 64, :])
-        sizes = xp.sort(some[(some > 0) & xp.isfinite(some)])
-        return self.tolerance / 16 * float(sizes[sizes.shape[0] // 4]) if sizes.shape[0] else 0.0
+    def triangle(self) -> Axiom:
+        xp = self.xp
+        if not self.values.shape[0]:
+            return Axiom()
+        lengths = xp.where(xp.isnan(self.values), math.inf, self.values)  # no path takes an unknown step
+        shortest = -cdist(lengths, lengths.mT, _DETOUR)
+        slack = 2 * (self.tolerance * xp.abs(shortest) + self.absolute_tolerance)
+        pair = self.first_violation(shortest + slack < self.values)
+        if pair is None:
+            return Axiom()
+        i, k = pair
+        j = int(xp.argmin(lengths[i, :] + lengths[:, k]))
+        return Axiom(False, (i, j, k), f"{self.entry(i, k)} exceeds {self.entry(i, j)} plus {self.entry(j, k)}")
 
 
 @on_data_device
@@ -108,21 +146,15 @@ def check_distance(D: Array, *, tolerance: float | None = None) -> Report:
     triangle: D[0, 2] = 4 exceeds D[0, 1] = 1 plus D[1, 2] = 1
     """
     check = _Checker(D, "D", tolerance)
-    xp, D, floor = check.xp, check.values, check.floor()
-    steps = xp.where(xp.isnan(D), math.inf, D)
-    shortest = -cdist(steps, steps.mT, _DETOUR) if D.shape[0] else D
-
-    def shortcut(i: int, k: int) -> Axiom:
-        j = int(xp.argmin(steps[i, :] + steps[:, k]))
-        return Axiom(False, (i, j, k), f"{check.entry(i, k)} exceeds {check.entry(i, j)} plus {check.entry(j, k)}")
-
+    D = check.values
+    slack = check.absolute_tolerance
     return Report(
         {
-            "nonnegative": check.never(~(-floor <= D)),
-            "zero_diagonal": check.never(check.own & ~(xp.abs(D) <= floor)),
-            "identity": check.never(~check.own & (D == 0)),
+            "nonnegative": check.holds_unless(~(-slack <= D)),
+            "zero_diagonal": check.holds_unless(check.is_diagonal & ~(check.xp.abs(D) <= slack)),
+            "identity": check.holds_unless(~check.is_diagonal & (D == 0)),
             "symmetric": check.symmetric(),
-            "triangle": check.never(shortest + 2 * check.tolerance * xp.abs(shortest) + 2 * floor < D, shortcut),
+            "triangle": check.triangle(),
         }
     )
 
@@ -138,12 +170,13 @@ def check_similarity(S: Array, *, tolerance: float | None = None) -> Report:
     symmetric: holds
     """
     check = _Checker(S, "S", tolerance)
-    S, slack = check.values, check.tolerance
+    S = check.values
+    slack = check.tolerance
     return Report(
         {
-            "bounded": check.never(~((-slack <= S) & (1 + slack >= S))),
-            "unit_diagonal": check.never(check.own & ~(check.xp.abs(S - 1) <= slack)),
-            "identity": check.never(~check.own & (S == 1)),
+            "bounded": check.holds_unless(~((-slack <= S) & (1 + slack >= S))),
+            "unit_diagonal": check.holds_unless(check.is_diagonal & ~(check.xp.abs(S - 1) <= slack)),
+            "identity": check.holds_unless(~check.is_diagonal & (S == 1)),
             "symmetric": check.symmetric(),
         }
     )

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuprox._inputs.arrays import count_of, is_table
+from gpuprox._inputs.arrays import count_of, is_table, number_of
 from gpuprox._measures import find_measure
 from gpuprox._messages import optional
 from gpuprox._types import Array
@@ -43,16 +43,21 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         metric: str | Measure = "euclidean",
         metric_params: dict[str, Any] | None = None,
     ) -> None:
-        self.n_neighbors, self.radius, self.metric, self.metric_params = n_neighbors, radius, metric, metric_params
+        self.n_neighbors = n_neighbors
+        self.radius = radius
+        self.metric = metric
+        self.metric_params = metric_params
 
     def __sklearn_tags__(self) -> Any:
-        tags, accepts = super().__sklearn_tags__(), find_measure(self.metric).accepts
+        tags = super().__sklearn_tags__()
+        accepts = find_measure(self.metric).accepts
         tags.input_tags.sparse = "sparse" in accepts
         tags.input_tags.allow_nan = "gaps" in accepts or (self.metric_params or {}).get("nan_policy") == "omit"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _rows(self, X: Array, reset: bool) -> Array:
+    def _validated(self, X: Array, reset: bool) -> Array:
+        """X after scikit-learn's checks. A table stays a table, so that its columns are matched by name."""
         if is_table(X) and find_measure(self.metric).reads in ("codes", "mixed"):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         finite = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
@@ -61,14 +66,16 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def fit(self, X: Array, y: Any = None) -> Self:
         count_of(self.n_neighbors, "n_neighbors")
-        rows = self._rows(X, reset=True)
+        if self.radius is not None:
+            number_of(self.radius, "radius")
+        rows = self._validated(X, reset=True)
         self.reference_ = Reference(rows, self.metric, **(self.metric_params or {}))
         self.n_samples_fit_ = self._n_features_out = np.shape(rows)[0]
         return self
 
     def transform(self, X: Array) -> Any:
         check_is_fitted(self)
-        rows = self._rows(X, reset=False)
+        rows = self._validated(X, reset=False)
         if self.radius is not None:
             return self.reference_.radius_neighbors(rows, radius=self.radius).to_sparse()
         return self.reference_.knn(rows, k=min(self.n_neighbors + 1, self.n_samples_fit_)).to_sparse()

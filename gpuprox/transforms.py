@@ -4,125 +4,119 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, Literal, ParamSpec
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_lazy_array
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import as_array, is_table, number_of
-from gpuprox._inputs.door import read_data
+from gpuprox._inputs.arrays import is_sparse, is_table, number_of
+from gpuprox._inputs.door import Data, read_data
+from gpuprox._inputs.schema import Schema
 from gpuprox._messages import one_of
 from gpuprox._numerics.exact import around_nan
 from gpuprox._types import Array, Namespace, result_dtype, widest_float
 
-Given = ParamSpec("Given")
+_DOMAIN_SLACK = 16  # epsilons by which rounding may have put a value outside a function's domain
+_SQUASHED_TO_ONE = 1e30  # a distance that rounds to 1 in any precision, and stands for inf, which would give NaN
 
 
-def as_reals(value: Any, argument: str) -> tuple[Namespace, Array]:
-    array = read_data(value, argument, vector="keep").array
+def as_floats(array: Array) -> tuple[Namespace, Array]:
+    """An array's namespace, and the array in the dtype of results."""
     xp = array_namespace(array)
-    real = xp.float32 if result_dtype((array,)) == "float32" else widest_float(xp, device(array))
-    return xp, xp.astype(array, real, copy=False)
+    dtype = xp.float32 if result_dtype((array,)) == "float32" else widest_float(xp, device(array))
+    return xp, xp.astype(array, dtype, copy=False)
 
 
-def as_square(value: Any, argument: str) -> tuple[Namespace, Array]:
-    xp, array = as_reals(value, argument)
-    if array.ndim < 2 or array.shape[-1] != array.shape[-2]:
-        raise ValueError(
-            f"{argument} must be a square matrix, got shape {tuple(array.shape)}: for pdist, use squareform"
+def read_proximities(value: Any, argument: str, like: Schema | None = None) -> tuple[Namespace, Data]:
+    """A dense argument of any shape, as floats."""
+    data = read_data(value, argument, vector="keep", like=like)
+    if is_sparse(data.array):
+        raise TypeError(
+            f"{argument} must be dense: pass {argument}.toarray(), or {argument}.data for its stored values"
         )
-    return xp, array
+    xp, array = as_floats(data.array)
+    return xp, data._replace(array=array)
+
+
+def require_square(data: Data) -> None:
+    shape = tuple(data.array.shape)
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        advice = ": for the result of pdist, use squareform" if len(shape) == 1 else ""
+        raise ValueError(f"{data.argument} must be a square matrix, got shape {shape}{advice}")
 
 
 def _within(xp: Namespace, values: Array, low: float, high: float, message: str) -> Array:
-    slack = 16 * float(xp.finfo(values.dtype).eps)
+    """The values, which must lie in this interval. Those of a lazy array that do not become NaN."""
+    slack = _DOMAIN_SLACK * float(xp.finfo(values.dtype).eps)
     if is_lazy_array(values):
         return xp.where((values < low - slack) | (values > high + slack), math.nan, values)
-    if (low > -math.inf and bool(xp.any(values < low - slack))) or (
-        high < math.inf and bool(xp.any(values > high + slack))
-    ):
+    if low > -math.inf and bool(xp.any(values < low - slack)):
+        raise ValueError(message)
+    if high < math.inf and bool(xp.any(values > high + slack)):
         raise ValueError(message)
     return values
 
 
-def _like(table: Any, result: Array) -> Array:
-    """A table's result has its labels."""
-    if not is_table(table):
+def _labelled_like(data: Data, result: Array) -> Array:
+    """The result for a table is a table, with its labels."""
+    if data.table is None:
         return result
-    from gpuprox._inputs.result_tables import labelled
+    from gpuprox._inputs.result_tables import labelled  # narwhals is slow to import
 
-    return labelled(table, result, getattr(table, "index", None), read_data(table, "P").schema.names)  # type: ignore[union-attr]
-
-
-def _keeps_labels(function: Callable[Given, Array]) -> Callable[Given, Array]:
-    @wraps(function)
-    def labelling(*arguments: Given.args, **named: Given.kwargs) -> Array:
-        first = arguments[0] if arguments else next(iter(map(named.get, named.keys() & set("PDS"))), None)
-        return _like(first, function(*arguments, **named))
-
-    return labelling
+    return labelled(data.table, result, getattr(data.table, "index", None), data.names)
 
 
-def _aligned(parts: Sequence[Any]) -> list[Any]:
-    """Tables with their columns, and in pandas their rows, in the order of the first."""
-    if not (parts and all(map(is_table, parts))):
-        return list(parts)
-    schema, index = read_data(parts[0], "similarities").schema, getattr(parts[0], "index", None)
-    same_rows = [
-        index is not None and index.is_unique and set(getattr(part, "index", ())) == set(index) for part in parts
-    ]
-    return [
-        read_data(part.loc[index] if same else part, "similarities", like=schema).array
-        for part, same in zip(parts, same_rows)
-    ]
+def _rescaled(xp: Namespace, values: Array, low: float | None = None, high: float | None = None) -> Array:
+    if not math.prod(values.shape):
+        return values
+    least = xp.min(xp.where(xp.isfinite(values), values, math.inf)) if low is None else low
+    greatest = xp.max(xp.where(xp.isfinite(values), values, -math.inf)) if high is None else high
+    has_given_bound = low is not None or high is not None
+    if has_given_bound and not is_lazy_array(values) and not bool(least < greatest):
+        raise ValueError(f"low must be less than high, got {float(least):g} and {float(greatest):g}")
+    one = xp.ones((), dtype=values.dtype, device=device(values))
+    half_range = one * (greatest / 2 - least / 2)  # halves cannot overflow
+    divisor = xp.where(half_range == 0, 1.0, half_range)
+    with np.errstate(invalid="ignore"):
+        return around_nan(xp, lambda present: (present / 2 - least / 2) / divisor, values)
 
 
 @on_data_device
-@_keeps_labels
 def rescale(P: Array, low: float | None = None, high: float | None = None) -> Array:
     """Map [low, high] linearly onto [0, 1]. By default they are the least and greatest finite values.
 
     >>> gp.rescale([1, 5.5, 10])
     array([0. , 0.5, 1. ])
     """
-    xp, P = as_reals(P, "P")
-    if not math.prod(P.shape):
-        return P
-    least = xp.min(xp.where(xp.isfinite(P), P, math.inf)) if low is None else number_of(low, "low")
-    most = xp.max(xp.where(xp.isfinite(P), P, -math.inf)) if high is None else number_of(high, "high")
-    if (low, high) != (None, None) and not is_lazy_array(P) and not bool(least < most):
-        raise ValueError(f"low must be less than high, got {float(least):g} and {float(most):g}")
-    span = xp.ones((), dtype=P.dtype, device=device(P)) * (most / 2 - least / 2)  # halves cannot overflow
-    with np.errstate(invalid="ignore"):
-        return around_nan(xp, lambda values: (values / 2 - least / 2) / xp.where(span == 0, 1.0, span), P)
+    low = None if low is None else number_of(low, "low")
+    high = None if high is None else number_of(high, "high")
+    xp, data = read_proximities(P, "P")
+    return _labelled_like(data, _rescaled(xp, data.array, low, high))
 
 
 @on_data_device
-@_keeps_labels
 def squash(D: Array) -> Array:
     """Map distances onto [0, 1] by d / (1 + d), which keeps a metric a metric.
 
     >>> gp.squash([0, 1, 3, np.inf])
     array([0.  , 0.5 , 0.75, 1.  ])
     """
-    xp, D = as_reals(D, "D")
-    D = _within(xp, D, 0, math.inf, "D must not be negative")
-    D = xp.clip(D, max=1e30)
-    return D / (1 + D)
+    xp, data = read_proximities(D, "D")
+    D = _within(xp, data.array, 0, math.inf, "D must not be negative")
+    D = xp.clip(D, max=_SQUASHED_TO_ONE)
+    return _labelled_like(data, D / (1 + D))
 
 
 _TO_SIMILARITY: dict[str, Callable[..., Array]] = {
     "reciprocal": lambda xp, d: 1 / (1 + d),
     "negate": lambda xp, d: 0 - d,
     "exp": lambda xp, d: xp.exp(-d),
-    "linear": lambda xp, d: 1 - rescale(d),
+    "linear": lambda xp, d: 1 - _rescaled(xp, d),
 }
 
 
 @on_data_device
-@_keeps_labels
 def to_similarity(D: Array, method: Literal["reciprocal", "negate", "exp", "linear"] = "reciprocal") -> Array:
     """Similarities from distances: 1 / (1 + d), −d, exp(−d), or 1 − `rescale(d)`.
 
@@ -130,27 +124,35 @@ def to_similarity(D: Array, method: Literal["reciprocal", "negate", "exp", "line
     array([1.  , 0.5 , 0.25])
     """
     one_of("method", method, _TO_SIMILARITY)
-    xp, D = as_reals(D, "D")
+    xp, data = read_proximities(D, "D")
+    D = data.array
     if method in ("reciprocal", "exp"):
         D = _within(xp, D, 0, math.inf, f"D must not be negative for method {method!r}: use 'negate' or 'linear'")
-    return _TO_SIMILARITY[method](xp, D)
+    return _labelled_like(data, _TO_SIMILARITY[method](xp, D))
 
 
 def _chord(xp: Namespace, s: Array) -> Array:
-    return xp.where(s >= 1, 0.0, xp.sqrt(2 * (1 - xp.where(s >= 1, 0.0, s))))
+    is_equal = s >= 1  # kept from the root, whose gradient at 0 is infinite
+    return xp.where(is_equal, 0.0, xp.sqrt(2 * (1 - xp.where(is_equal, 0.0, s))))
 
 
-# Each with the least and greatest similarity that it takes.
-_TO_DISSIMILARITY: dict[str, tuple[Callable[..., Array], float, float]] = {
-    "complement": (lambda xp, s: xp.clip(1 - s, min=0), -math.inf, 1),
-    "negate": (lambda xp, s: 0 - s, -math.inf, math.inf),
-    "log": (lambda xp, s: 0 - xp.log(xp.clip(s, min=0, max=1)), 0, 1),
-    "chord": (_chord, -1, 1),
+class _Conversion(NamedTuple):
+    """A function, with the least and greatest similarity that it takes."""
+
+    apply: Callable[[Namespace, Array], Array]
+    low: float = -math.inf
+    high: float = math.inf
+
+
+_TO_DISSIMILARITY = {
+    "complement": _Conversion(lambda xp, s: xp.clip(1 - s, min=0), high=1),
+    "negate": _Conversion(lambda xp, s: 0 - s),
+    "log": _Conversion(lambda xp, s: 0 - xp.log(xp.clip(s, min=0, max=1)), low=0, high=1),
+    "chord": _Conversion(_chord, low=-1, high=1),
 }
 
 
 @on_data_device
-@_keeps_labels
 def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "chord"] = "complement") -> Array:
     """Dissimilarities from similarities: 1 − s, −s, −log s, or √(2 − 2s), which makes cosines a metric.
 
@@ -158,16 +160,15 @@ def to_dissimilarity(S: Array, method: Literal["complement", "negate", "log", "c
     array([0., 1., 2.])
     """
     one_of("method", method, _TO_DISSIMILARITY)
-    (xp, S), (function, low, high) = as_reals(S, "S"), _TO_DISSIMILARITY[method]
-    S = _within(
-        xp, S, low, high, f"S must be from {low} to {high} for method {method!r}: apply rescale, or use 'negate'"
-    )
+    convert, low, high = _TO_DISSIMILARITY[method]
+    xp, data = read_proximities(S, "S")
+    message = f"S must be from {low} to {high} for method {method!r}: apply rescale, or use 'negate'"
+    S = _within(xp, data.array, low, high, message)
     with np.errstate(divide="ignore"):
-        return function(xp, S)
+        return _labelled_like(data, convert(xp, S))
 
 
 @on_data_device
-@_keeps_labels
 def symmetrize(P: Array) -> Array:
     """The mean of a square matrix and its transpose.
 
@@ -175,8 +176,44 @@ def symmetrize(P: Array) -> Array:
     array([[160.,  35.],
            [ 35., 170.]])
     """
-    half = as_square(P, "P")[1] / 2
-    return half + half.mT
+    _, data = read_proximities(P, "P")
+    require_square(data)
+    half = data.array / 2
+    return _labelled_like(data, half + half.mT)
+
+
+def _in_row_order_of(first: Any, table: Any) -> Any:
+    """A pandas table with its rows in the order of the first, if they have the same labels."""
+    index = getattr(first, "index", None)
+    if index is not None and index.is_unique and set(getattr(table, "index", ())) == set(index):
+        return table.loc[index]
+    return table
+
+
+def _read_each(similarities: Any) -> list[Data]:
+    """If all are tables, they are matched to the first by their labels."""
+    if hasattr(similarities, "shape"):
+        _, data = read_proximities(similarities, "similarities")
+        return [Data(data.array[k, ...], "similarities") for k in range(data.array.shape[0])]
+    items = list(similarities)
+    if not (items and all(map(is_table, items))):
+        return [read_proximities(item, "similarities")[1] for item in items]
+    _, first = read_proximities(items[0], "similarities")
+    others = [_in_row_order_of(items[0], table) for table in items[1:]]
+    return [first, *(read_proximities(table, "similarities", first.schema)[1] for table in others)]
+
+
+def _read_weights(w: Any, count: int) -> list[Any]:
+    if w is None:
+        return [1.0] * count
+    array = read_data(w, "w", vector="keep").array
+    if tuple(array.shape) != (count,):
+        raise ValueError(f"w must have one weight for each of {count} similarities, got shape {tuple(array.shape)}")
+    # Python's numbers go with any library, and do not widen float32.
+    weights = array.tolist() if isinstance(array, np.ndarray) else [array[k] for k in range(count)]
+    if not is_lazy_array(array) and not (all(0 <= weight < math.inf for weight in weights) and sum(weights) > 0):
+        raise ValueError("w must be finite, not negative and not all zero")
+    return weights
 
 
 @on_data_device
@@ -186,20 +223,18 @@ def combine(similarities: Sequence[Array] | Array, w: Sequence[float] | Array | 
     >>> gp.combine([[1, 0.5], [0, np.nan]], w=[3, 1])
     array([0.75, 0.5 ])
     """
-    if hasattr(similarities, "shape"):
-        similarities = [similarities[k, ...] for k in range(similarities.shape[0])]  # type: ignore[call-overload]
-    parts = [as_reals(part, "similarities")[1] for part in _aligned(similarities)]
-    if len({tuple(part.shape) for part in parts}) != 1:
-        raise ValueError(f"similarities must be one or more arrays of one shape, got {[tuple(a.shape) for a in parts]}")
-    xp = array_namespace(*parts)
-    weights = np.ones(len(parts)) if w is None else as_array(w, "w")
-    if tuple(weights.shape) != (len(parts),):
-        raise ValueError(
-            f"w must have one weight for each of {len(parts)} similarities, got shape {tuple(weights.shape)}"
-        )
-    shares = weights.tolist() if isinstance(weights, np.ndarray) else [weights[k] for k in range(len(parts))]
-    if not is_lazy_array(weights) and not (all(0 <= share < math.inf for share in shares) and sum(shares) > 0):
-        raise ValueError("w must be finite, not negative and not all zero")
-    total: Any = sum(share * xp.where(xp.isnan(part) | (share == 0), 0.0, part) for share, part in zip(shares, parts))
-    counted: Any = sum(share * xp.astype(~xp.isnan(part), part.dtype) for share, part in zip(shares, parts))
-    return _like(similarities[0], xp.where(counted == 0, math.nan, total / xp.where(counted == 0, 1.0, counted)))
+    inputs = _read_each(similarities)
+    arrays = [data.array for data in inputs]
+    shapes = [tuple(array.shape) for array in arrays]
+    if len(set(shapes)) != 1:
+        raise ValueError(f"similarities must be one or more arrays of one shape, got {shapes}")
+    xp = array_namespace(*arrays)
+    weighted_sum: Array = 0
+    total_weight: Array = 0
+    for weight, array in zip(_read_weights(w, len(arrays)), arrays):
+        is_missing = xp.isnan(array)
+        weighted_sum = weighted_sum + weight * xp.where(is_missing | (weight == 0), 0.0, array)
+        total_weight = total_weight + weight * xp.astype(~is_missing, array.dtype)
+    is_undefined = total_weight == 0
+    mean = xp.where(is_undefined, math.nan, weighted_sum / xp.where(is_undefined, 1.0, total_weight))
+    return _labelled_like(inputs[0], mean)

@@ -82,7 +82,7 @@ def test_pca_centres_before_it_multiplies(eager):
 
 
 def test_a_few_components_of_a_large_matrix(real, rng, spy):
-    iterations = spy(spectra.Dense, "_by_iteration")
+    iterations = spy(spectra.DenseSolver, "_by_iteration")
     x = (rng.normal(size=(900, 850)) * np.linspace(1, 3, 850) ** 3 + 100).astype(real)
     ours, theirs = PCA(3).fit(x), decomposition.PCA(3, svd_solver="full").fit(x.astype(float))
     close(ours.explained_variance_, theirs.explained_variance_, real)

@@ -1,10 +1,12 @@
 """Transforms of proximities, and checks of their axioms."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from references import close
 
 import gpuprox as gp
+from gpuprox._inputs import tables
 
 D = np.array([0, 0.5, 2, 10])
 
@@ -59,3 +61,12 @@ def test_rounding_is_allowed_for(eager, real, rng):
 def test_counterexamples(engine, axiom, matrix, counterexample):
     report = engine.check_distance(matrix)
     assert not report and report[axiom].counterexample == counterexample
+
+
+def test_a_table_is_read_once_and_keeps_its_labels(spy):
+    reads = spy(tables, "read_table")
+    table = pd.DataFrame([[0.0, 1.0], [3.0, 0.0]], index=["p", "q"], columns=["a", "b"])
+    pd.testing.assert_frame_equal(gp.to_similarity(D=table, method="linear"), 1 - table / 3)
+    assert len(reads) == 1
+    pd.testing.assert_frame_equal(gp.combine([table, 3 * table.iloc[::-1, ::-1]]), 2 * table)
+    assert len(reads) == 3

@@ -34,6 +34,8 @@ class Tuning(NamedTuple):
     """The widths for which screening by 8-bit copies speeds up a search."""
     max_kernel_product_width: int = 0
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
+    max_kernel_projection_axes: int = 0
+    """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
     loop_job_work: float = 0

@@ -5,16 +5,18 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
+from gpuprox._backends.routes import Route
 from gpuprox._inputs.arrays import as_csr, is_dask, is_sparse
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.schema import Schema
 from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array, bool_as_uint8, result_dtype
@@ -30,19 +32,51 @@ class NotFittedError(ValueError, AttributeError):
     """
 
 
-def entered(array: Array, fitted: Array | None = None) -> tuple[Setting, Array]:
-    """An array on the backend that suits it."""
+def refuse_sparse(data: Data, function_name: str) -> None:
+    if is_sparse(data.array):
+        raise TypeError(f"{function_name} does not take sparse rows: pass {data.argument}.toarray()")
+
+
+def move_to_backend(array: Array, fitted_array: Array | None = None) -> tuple[Setting, Array]:
+    """Choose the backend for an array, and move it there. It must share its library and device with `fitted_array`."""
     if is_dask(array):
-        raise TypeError("gpuprox.features does not take Dask arrays: compute them, or use map_blocks with transform")
-    way = choose_route({"X": array} if fitted is None else {"the fitted data": fitted, "X": array})
-    rows = as_csr(array) if is_sparse(array) else bool_as_uint8(way.backend.xp, way.to_backend(array))
-    return Setting(way, result_dtype((array,), way.widest_float_name), True, Limits()), rows
+        raise TypeError("gpuprox.features does not take Dask arrays: pass X.compute()")
+    route = choose_route({"X": array} if fitted_array is None else {"the fitted data": fitted_array, "X": array})
+    rows = as_csr(array) if is_sparse(array) else bool_as_uint8(route.backend.xp, route.to_backend(array))
+    return Setting(route, result_dtype((array,), route.widest_float_name), True, Limits()), rows
+
+
+def _from_backend(route: Route, value: Any) -> Any:
+    """A fitted attribute, with its arrays in the caller's library."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, list):
+        return [route.from_backend(array) for array in value]
+    return route.from_backend(value)
+
+
+def _shape_error(data: Data) -> ValueError:
+    shape = tuple(data.array.shape[1:] if data.is_vector else data.array.shape)
+    message = f"X must be a matrix with a row for each object, got shape {shape}"
+    if data.is_vector:
+        message += ": for one attribute, pass X.reshape(-1, 1) for an array, or X.to_frame() for a series"
+    return ValueError(message)
 
 
 class Transformer:
+    """Owns the reading of input, the names of columns, and the fitted attributes, which are in the caller's library.
+
+    A subclass implements `_fit` and `_transform`, which see only the arrays of a backend.
+    """
+
     _takes_sparse = False
     _takes_nan = True
-    _like: Array  # in the library and on the device of the fitted data
+    _empty_array: Array  # in the library and on the device of the fitted data
+    _schema: Schema | None
+    n_features_in_: int
+
+    def _check_parameters(self) -> None:
+        """Refuse what is wrong whatever the data, before they are read."""
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         """The fitted attributes, as arrays of the backend."""
@@ -51,44 +85,46 @@ class Transformer:
     def _transform(self, setting: Setting, rows: Array) -> Array:
         raise NotImplementedError
 
-    def _read(self, X: Array, like: Any = None) -> Data:
-        source = read_data(X, "X", like=like)
-        if source.is_vector or source.array.ndim != 2 or not source.array.shape[1]:
-            shape = tuple(source.array.shape[source.is_vector :])
-            raise ValueError(
-                f"X must be a matrix with a row for each object, got shape {shape}: for one attribute, pass X[:, None]"
-            )
-        if is_sparse(source.array) and not self._takes_sparse:
-            raise TypeError(f"{type(self).__name__} does not take sparse rows: make them dense, or use TruncatedSVD")
-        return source
+    def _read(self, X: Array, like: Schema | None = None) -> Data:
+        data = read_data(X, "X", like=like)
+        if data.is_vector or data.array.ndim != 2 or not data.array.shape[1]:
+            raise _shape_error(data)
+        if not self._takes_sparse:
+            refuse_sparse(data, type(self).__name__)
+        return data
 
-    @on_data_device
-    def fit(self, X: Array, y: Array | None = None) -> Self:
-        source = self._read(X)
-        setting, rows = entered(source.array)
+    def _fit_data(self, data: Data, y: Array | None) -> None:
+        setting, rows = move_to_backend(data.array)
         if not rows.shape[0]:
             raise ValueError("X has no rows to fit on")
         with np.errstate(all="ignore"):
-            fitted = self._fit(
-                setting._replace(names=source.schema.names if source.schema else range(rows.shape[1])), rows, y
-            )
-            fitted["_like"] = setting.backend.arange(0)
-        for name, value in fitted.items():
-            leave = setting.route.from_backend
-            setattr(
-                self,
-                name,
-                [leave(a) for a in value]
-                if isinstance(value, list)
-                else value
-                if isinstance(value, int)
-                else leave(value),
-            )
-        self._schema, self.n_features_in_ = source.schema, rows.shape[1]
+            attributes = self._fit(setting._replace(names=data.names), rows, y)
+        attributes["_empty_array"] = setting.backend.arange(0)
+        for name, value in attributes.items():
+            setattr(self, name, _from_backend(setting.route, value))
+        self._schema = data.schema
+        self.n_features_in_ = rows.shape[1]
         vars(self).pop("feature_names_in_", None)
-        if source.schema:
-            self.feature_names_in_ = np.array(list(map(str, source.schema.names)), object)
+        if data.schema:
+            self.feature_names_in_ = np.array([str(name) for name in data.names], object)
+
+    @on_data_device
+    def fit(self, X: Array, y: Array | None = None) -> Self:
+        self._check_parameters()
+        self._fit_data(self._read(X), y)
         return self
+
+    @on_data_device
+    def transform(self, X: Array) -> Array:
+        self._require_fit()
+        return self._transform_data(self._read(X, self._schema))
+
+    @on_data_device
+    def fit_transform(self, X: Array, y: Array | None = None) -> Array:
+        self._check_parameters()
+        data = self._read(X)
+        self._fit_data(data, y)
+        return self._transform_data(data)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "n_features_in_")
@@ -97,54 +133,53 @@ class Transformer:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"this {type(self).__name__} is not fitted: call fit first")
 
-    def _apply(self, function: Any, X: Array, inverse: bool = False) -> Array:
-        self._require_fit()
-        # What `transform` gave may have other columns, or these with their names made text.
-        renamed = hasattr(self, "n_components_") or (
-            self._schema and self._schema.names != list(self.feature_names_in_)
-        )
-        same_columns = not (inverse and renamed)
-        array = self._read(X, self._schema if same_columns else None).array
-        width = len(self.get_feature_names_out())
-        if array.shape[1] != (width := width if inverse else self.n_features_in_):
+    def _apply(self, function: Callable[[Setting, Array], Array], data: Data, width: int) -> Array:
+        """Run a function of the fitted transformer on rows that must have this width."""
+        given_width = data.array.shape[1]
+        if given_width != width:
             raise ValueError(
-                f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {width} features as input"
+                f"X has {given_width} features, but {type(self).__name__} is expecting {width} features as input"
             )
-        setting, rows = entered(array, self._like)
+        setting, rows = move_to_backend(data.array, self._empty_array)
         with np.errstate(all="ignore"):
-            return setting.route.from_backend(function(setting, rows))
+            return setting.route.from_backend(function(setting._replace(names=data.names), rows))
 
-    @on_data_device
-    def transform(self, X: Array) -> Array:
-        result = self._apply(self._transform, X)
-        library = getattr(self, "_sklearn_output_config", {}).get("transform")
-        library = library or (
-            sys.modules["sklearn"].get_config()["transform_output"] if "sklearn" in sys.modules else "default"
-        )
+    def _output_library(self) -> str:
+        """What `set_output` asked for, or else scikit-learn's own configuration."""
+        if hasattr(self, "_sklearn_output_config"):
+            return self._sklearn_output_config.get("transform", "default")
+        if "sklearn" in sys.modules:
+            return sys.modules["sklearn"].get_config()["transform_output"]
+        return "default"
+
+    def _transform_data(self, data: Data) -> Array:
+        library = self._output_library()
         if library == "default":
-            return result
-        frame = importlib.import_module(library).DataFrame
+            return self._apply(self._transform, data, self.n_features_in_)
+        frame_type = importlib.import_module(library).DataFrame
+        result = to_host(self._apply(self._transform, data, self.n_features_in_))
         names = list(self.get_feature_names_out())
         if library == "polars":
-            return frame(to_host(result), names, orient="row")
-        return frame(to_host(result), X.index if isinstance(X, frame) else None, names)
-
-    def fit_transform(self, X: Array, y: Array | None = None) -> Array:
-        return self.fit(X, y).transform(X)
+            return frame_type(result, names, orient="row")
+        index = data.table.index if isinstance(data.table, frame_type) else None
+        return frame_type(result, index, names)
 
     def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> np.ndarray:
         self._require_fit()
-        if hasattr(self, "n_components_"):
-            return np.array([f"{type(self).__name__.lower()}{k}" for k in range(self.n_components_)], object)
-        known = getattr(self, "feature_names_in_", [f"x{k}" for k in range(self.n_features_in_)])
-        if input_features is not None and len(input_features) != len(known):
-            raise ValueError(f"input_features should have length equal to {len(known)}, got {len(input_features)}")
-        return np.array(known if input_features is None else input_features, object)
+        if input_features is not None:
+            if len(input_features) != self.n_features_in_:
+                raise ValueError(
+                    f"input_features should have length equal to {self.n_features_in_}, got {len(input_features)}"
+                )
+            return np.array(input_features, object)
+        if self._schema:
+            return self.feature_names_in_.copy()
+        return np.array([f"x{k}" for k in range(self.n_features_in_)], object)
 
     def set_output(self, *, transform: str | None = None) -> Self:
         if transform is not None:
             one_of("transform", transform, ("default", "pandas", "polars"))
-            self._sklearn_output_config = {"transform": transform}
+            self._sklearn_output_config: dict[str, str] = {"transform": transform}
         return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -157,7 +192,8 @@ class Transformer:
         return self
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.get_params().items())})"
+        parameters = ", ".join(f"{name}={value!r}" for name, value in self.get_params().items())
+        return f"{type(self).__name__}({parameters})"
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -13,19 +14,21 @@ from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import is_table, number_of
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import listed, one_of
-from gpuprox._types import Array
-from gpuprox.transforms import as_reals
+from gpuprox._types import Array, Namespace
+from gpuprox.features._base import refuse_sparse
+from gpuprox.transforms import as_floats
 
 
 class _Operation(NamedTuple):
-    columns: int
-    name: str
+    column_count: int
+    name_format: str
     apply: Callable[..., Array]
-    needs: str = "values whose result is finite"
+    domain: str = "values whose result is finite"
 
 
+_POWER_DOMAIN = "a result that does not overflow, no negative value for a fraction, and no 0 for a negative power"
 _OPERATIONS = {
-    "power": _Operation(1, "{}^{:g}", lambda xp, a, p: a**p, "no negative value for a fraction, and no 0 below 0"),
+    "power": _Operation(1, "{}^{:g}", lambda xp, a, p: a**p, _POWER_DOMAIN),
     "log": _Operation(1, "log({})", lambda xp, a: xp.log(a), "values above 0"),
     "exp": _Operation(1, "exp({})", lambda xp, a: xp.exp(a)),
     "abs": _Operation(1, "abs({})", lambda xp, a: xp.abs(a)),
@@ -34,36 +37,57 @@ _OPERATIONS = {
 }
 
 
-def _steps(operations: Any, names: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any], list[float]]]:
-    """Each operation with its columns and its numbers."""
-    for step in [operations] if isinstance(operations, str) else operations:
-        kind, *given = [step] if isinstance(step, str) else step
-        one_of("an operation", kind, _OPERATIONS)
-        count = _OPERATIONS[kind].columns
-        numbers = [number_of(given.pop(), "a power")] if kind == "power" and given else []
-        if len(given) not in (0, count) or (kind == "power") != bool(numbers):
-            raise ValueError(
-                f"{kind!r} takes {count} column{'s' * (count > 1)}{' and a power' * (kind == 'power')}, got {step!r}"
-            )
-        if unknown := [name for name in given if name not in names and name not in range(len(names))]:
-            raise ValueError(f"operations name {listed('column', unknown)}, but X has {listed('column', names)}")
-        for columns in (
-            [[name if name in names else names[int(name)] for name in given]] if given else combinations(names, count)
-        ):
-            yield kind, columns, numbers
+class _NewColumn(NamedTuple):
+    """An operation with the names of the columns that it reads, and its power if it has one."""
+
+    operation: str
+    inputs: Sequence[Any]
+    constants: list[float]
+
+    @property
+    def name(self) -> str:
+        return _OPERATIONS[self.operation].name_format.format(*self.inputs, *self.constants)
 
 
-def _made(kind: str, names: Sequence[Any], columns: list[Array], numbers: list[float]) -> Array:
-    operation = _OPERATIONS[kind]
-    xp = as_reals(columns[0], "X")[0]
-    columns = [as_reals(a, "X")[1] for a in columns]
+def _column_names(given: Sequence[Any], names: Sequence[Any]) -> list[Any]:
+    """Columns are given by name or, failing that, by position."""
+    unknown = [column for column in given if column not in names and column not in range(len(names))]
+    if unknown:
+        raise ValueError(f"operations name {listed('column', unknown)}, but X has {listed('column', names)}")
+    return [column if column in names else names[int(column)] for column in given]
+
+
+def _parse_step(step: Any, names: Sequence[Any]) -> list[_NewColumn]:
+    operation, *arguments = [step] if isinstance(step, str) else step
+    one_of("an operation", operation, _OPERATIONS)
+    count = _OPERATIONS[operation].column_count
+    takes_power = operation == "power"
+    if len(arguments) - takes_power not in (0, count):
+        wanted = "1 column" if count == 1 else f"{count} columns"
+        raise ValueError(f"{operation!r} takes {wanted}{' and a power' if takes_power else ''}, got {step!r}")
+    constants = [number_of(arguments.pop(), "a power")] if takes_power else []
+    if arguments:
+        return [_NewColumn(operation, _column_names(arguments, names), constants)]
+    return [_NewColumn(operation, inputs, constants) for inputs in combinations(names, count)]
+
+
+def _parse(operations: Any, names: Sequence[Any]) -> list[_NewColumn]:
+    steps = [operations] if isinstance(operations, str) else operations
+    return [new_column for step in steps for new_column in _parse_step(step, names)]
+
+
+def _compute(xp: Namespace, new_column: _NewColumn, inputs: list[Array]) -> Array:
+    operation = _OPERATIONS[new_column.operation]
     with np.errstate(all="ignore"):
-        result = operation.apply(xp, *columns, *numbers)
-    outside = ~xp.isfinite(result) & xp.isfinite(columns[0]) & xp.isfinite(columns[-1])
-    if not is_lazy_array(result) and bool(xp.any(outside)):
-        row = int(xp.nonzero(outside)[-1][0])
+        result = operation.apply(xp, *inputs, *new_column.constants)
+    is_outside_domain = ~xp.isfinite(result)
+    for column in inputs:
+        is_outside_domain = is_outside_domain & xp.isfinite(column)
+    if not is_lazy_array(result) and bool(xp.any(is_outside_domain)):
+        row = int(xp.nonzero(is_outside_domain)[-1][0])
         raise ValueError(
-            f"{kind!r} of {listed('column', names)} is not finite in row {row}: it needs {operation.needs}"
+            f"{new_column.operation!r} of {listed('column', new_column.inputs)} is not finite in row {row}: "
+            f"it needs {operation.domain}"
         )
     return result
 
@@ -83,26 +107,36 @@ def construct(X: Array, operations: Sequence[str | tuple[Any, ...]]) -> Array:
     1     3     3        1.0     9.0
     """
     if is_table(X):
-        return _of_table(X, operations)
-    source = read_data(X, "X")
-    xp, rows = as_reals(source.array, "X")
-    made = [
-        _made(kind, at, [rows[..., k] for k in at], numbers)
-        for kind, at, numbers in _steps(operations, range(rows.shape[-1]))
-    ]
-    result = xp.concat([rows, *(column[..., None] for column in made)], axis=-1)
-    return result[0, :] if source.is_vector else result
+        return _construct_in_table(X, operations)
+    data = read_data(X, "X")
+    refuse_sparse(data, "construct")
+    new_columns = _parse(operations, data.names)
+    xp, rows = as_floats(data.array)
+    computed = [_compute(xp, new, [rows[..., k] for k in new.inputs])[..., None] for new in new_columns]
+    result = xp.concat([rows, *computed], axis=-1)
+    return result[0, :] if data.is_vector else result
 
 
-def _of_table(table: Any, operations: Any) -> Any:
-    import narwhals as nw
+def _construct_in_table(table: Any, operations: Any) -> Any:
+    """Only the columns that an operation names are read, so the others may hold anything."""
+    import narwhals as nw  # slow to import, and arrays never need it
 
     from gpuprox._inputs.tables import as_frame
 
-    frame, made = as_frame(table, "X"), {}
-    for kind, names, numbers in _steps(operations, frame.columns):
-        columns = [read_data(frame[:, [frame.columns.index(name)]].to_native(), "X").array[:, 0] for name in names]
-        if (name := _OPERATIONS[kind].name.format(*names, *numbers)) in frame.columns:
-            raise ValueError(f"X already has a column {name!r}")
-        made[name] = nw.new_series(name, _made(kind, names, columns, numbers), backend=frame.implementation)
-    return frame.with_columns(*made.values()).to_native()
+    frame = as_frame(table, "X")
+    names = frame.columns
+    new_columns = {new.name: new for new in _parse(operations, names)}
+    for name in new_columns:
+        if name in names:
+            raise ValueError(f"X already has a column {name!r}: drop or rename it, or leave out that operation")
+
+    @cache
+    def read_column(name: Any) -> Array:
+        data = read_data(frame[:, [names.index(name)]].to_native(), "X")
+        return as_floats(data.array[:, 0])[1]
+
+    series = []
+    for name, new in new_columns.items():
+        values = _compute(np, new, [read_column(input_name) for input_name in new.inputs])
+        series.append(nw.new_series(name, values, backend=frame.implementation))
+    return frame.with_columns(*series).to_native()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
+from functools import partial
 from typing import Any, Literal
 
 from gpuprox._inputs.arrays import count_of
@@ -14,87 +14,80 @@ from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.moments import Extremes
 from gpuprox._numerics.ranks import run_starts
 from gpuprox._types import Array, dtype_name
-from gpuprox.association._partitions import column_costs
 from gpuprox.association._variables import Setting
 from gpuprox.features._base import Transformer
-from gpuprox.features._scaling import refuse_infinite
-from gpuprox.features._targets import read_classes
-
-_CANDIDATES = 128  # edges of each kind, among which the best k-means partition is found before it is refined
-_MOST_REFINEMENTS = 300
-
-
-def _group_edges(setting: Setting, ordered: Array) -> Array:
-    """0, each place where the value changes, and the length."""
-    starts = setting.xp.nonzero(run_starts(setting.xp, ordered))[0]
-    return setting.xp.concat([starts, setting.xp.full_like(starts[:1], ordered.shape[0])])
+from gpuprox.features._entropy_bins import entropy_edges
+from gpuprox.features._finite import check_column_statistic
+from gpuprox.features._kmeans_bins import kmeans_edges
+from gpuprox.features._targets import Target, read_target
 
 
-def _kmeans_edges(setting: Setting, ordered: Array, bins: int) -> Array:
-    xp, backend, edges = setting.xp, setting.backend, _group_edges(setting, ordered)
-    if edges.shape[0] <= bins + 1:
-        return edges
-    values = difference(xp, ordered, ordered[ordered.shape[0] // 2 :][:1])
-    values = values / xp.max(xp.abs(values))
-    sums, count = xp.cumulative_sum(values, include_initial=True), max(_CANDIDATES, 2 * bins)
-    if edges.shape[0] > 3 * count:  # at equal steps of rank and of value, and at the widest gaps
-        even = xp.searchsorted(
-            values, xp.linspace(float(values[0]), float(values[-1]), count, dtype=values.dtype, device=backend.device)
-        )
-        gaps = 1 + xp.argsort(values[1:] - values[:-1], stable=False)[-count:]
-        edges = xp.sort(xp.unique_values(xp.concat([edges[:: edges.shape[0] // count], even, gaps, edges[-1:]])))
-    sizes = xp.astype(edges - edges[:, None], values.dtype)
-    totals = xp.take(sums, edges) - xp.take(sums, edges)[:, None]
-    # The scatter within bins is least where Σ total²/size is greatest.
-    gains = xp.where(sizes > 0, totals**2 / sizes, -math.inf)
-    best, path = [gains[0, :]], [edges.shape[0] - 1]
-    for _ in range(bins - 2):
-        best.append(xp.max(best[-1][:, None] + gains, axis=0))
-    for before in reversed(best):
-        path.append(int(xp.argmax(before + gains[:, path[-1]])))
-    edges = xp.take(edges, xp.asarray([0, *reversed(path)], device=backend.device))
-    for _ in range(_MOST_REFINEMENTS):
-        means = xp.diff(xp.take(sums, edges)) / xp.astype(xp.diff(edges), values.dtype)
-        moved = xp.concat([edges[:1], xp.searchsorted(values, (means[1:] + means[:-1]) / 2, side="right"), edges[-1:]])
-        if bool(xp.all(moved == edges)) or bool(xp.any(xp.diff(moved) == 0)):
-            break
-        edges = moved
-    return edges
+def _finite_extremes(setting: Setting, rows: Array) -> tuple[Array, Array]:
+    """Each column's least and greatest value, as rows. Raises if a column holds inf."""
+    xp = setting.xp
+    extremes = summarize_rows(setting.route, Extremes.of, rows)
+    low = xp.astype(extremes.low, setting.widest_float)
+    high = xp.astype(extremes.high, setting.widest_float)
+    check_column_statistic(setting, rows, xp.where(low > high, 0.0, high / 2 - low / 2))
+    return low, high
 
 
-def _entropy_edges(setting: Setting, ordered: Array, labels: Array, classes: int) -> tuple[Array, Array]:
-    """Fayyad and Irani's splits, and the class entropy of each bin in bits."""
-    xp, edges = setting.xp, _group_edges(setting, ordered)
-    points = xp.astype(
-        labels[:, None] == xp.arange(classes, dtype=labels.dtype, device=setting.backend.device), setting.widest_float
-    )
-    counts = xp.take(xp.cumulative_sum(points, axis=0, include_initial=True), edges, axis=0)
+def _equal_width_cuts(setting: Setting, rows: Array, bins: int) -> Array:
+    xp = setting.xp
+    low, high = (extreme.mT for extreme in _finite_extremes(setting, rows))
+    bin_width = high / bins - low / bins
+    steps = xp.astype(setting.backend.arange(1, bins), setting.widest_float)
+    cuts = low + bin_width * steps
+    cuts = xp.where(xp.isinf(cuts), high - bin_width * (bins - steps), cuts)  # where the range overflows
+    is_useful = run_starts(xp, cuts) & (cuts < high)
+    return xp.sort(xp.where(is_useful, cuts, math.inf), axis=-1)
 
-    def described(first: int, last: int) -> tuple[float, int, float]:
-        """The size, number of classes and entropy of a range of groups."""
-        inside = counts[last, :] - counts[first, :]
-        size = float(xp.sum(inside))
-        cost = float(column_costs(xp, counts[first, :], counts[last, :]))
-        return size, int(xp.count_nonzero(inside)), max(0.0, cost) / size / math.log(2)
 
-    kept, waiting = [0], [(0, edges.shape[0] - 1)]
-    while waiting:
-        first, last = waiting.pop()
-        if last - first > 1:
-            inner, (n, k, whole) = counts[first + 1 : last, :], described(first, last)
-            costs = column_costs(xp, counts[first, :], inner) + column_costs(xp, inner, counts[last, :])
-            cut = first + 1 + int(xp.argmax(xp.astype(costs <= xp.min(costs) + 1e-13 * n, xp.int8)))
-            sides = described(first, cut), described(cut, last)
-            gain = whole - sum(size * entropy for size, _, entropy in sides) / n
-            price = math.log2(n - 1) + math.log2(3**k - 2) - k * whole + sum(own * entropy for _, own, entropy in sides)
-            if k > 1 and gain > price / n:
-                waiting += [(cut, last), (first, cut)]
-                continue
-        kept.append(last)
-    entropies = xp.asarray(
-        [described(*span)[2] for span in pairwise(kept)], dtype=setting.widest_float, device=setting.backend.device
-    )
-    return xp.take(edges, xp.asarray(kept, device=setting.backend.device)), entropies
+def _run_edges(setting: Setting, ordered: Array) -> Array:
+    """0, each position where the sorted value changes, and the length. A bin may end only at one of these."""
+    xp = setting.xp
+    starts = xp.nonzero(run_starts(xp, ordered))[0]
+    return xp.concat([starts, xp.full_like(starts[:1], ordered.shape[0])])
+
+
+def _cuts_between(setting: Setting, ordered: Array, edges: Array) -> Array:
+    return cuts_at(setting.backend, ordered[None, :], edges[1:-1][None, :], edges[-1])[0, :]
+
+
+def _kmeans_cuts(setting: Setting, bins: int, values: Array) -> Array:
+    xp = setting.xp
+    ordered = xp.sort(values[~xp.isnan(values)], stable=False)
+    if not ordered.shape[0]:
+        return xp.astype(ordered, setting.widest_float)
+    edges = kmeans_edges(setting.backend, ordered, _run_edges(setting, ordered), bins)
+    return _cuts_between(setting, ordered, edges)
+
+
+def _entropy_cuts(setting: Setting, target: Target, values: Array) -> tuple[Array, Array]:
+    """The cuts of one column, and the class entropy of each bin."""
+    xp = setting.xp
+    is_present = ~xp.isnan(values)
+    values = values[is_present]
+    if not values.shape[0]:
+        empty = xp.astype(values, setting.widest_float)
+        return empty, empty
+    order = xp.argsort(values, stable=False)
+    ordered = xp.take(values, order)
+    labels = xp.take(target.values[is_present], order)
+    edges, entropies = entropy_edges(setting.backend, labels, target.require_classes(), _run_edges(setting, ordered))
+    return _cuts_between(setting, ordered, edges), entropies
+
+
+def _map_columns(setting: Setting, function: Any, rows: Array) -> list[Any]:
+    variables = setting.backend.transposed(rows)
+    return list(setting.backend.map(lambda k: function(variables[k, :]), range(rows.shape[1]), setting.limits))
+
+
+def _padded(setting: Setting, cuts: list[Array]) -> Array:
+    xp = setting.xp
+    length = max(column_cuts.shape[0] for column_cuts in cuts)
+    padding = xp.full(length, math.inf, dtype=setting.widest_float, device=setting.backend.device)
+    return xp.stack([xp.concat([column_cuts, padding])[:length] for column_cuts in cuts])
 
 
 class Discretizer(Transformer):
@@ -111,68 +104,62 @@ class Discretizer(Transformer):
     [array([4.])]
     """
 
-    _table: Array
-    _origins: list[Array]
+    _padded_cuts: Array  # a row for each column, from the origin and padded with inf
+    _origin: Array | None  # of integers that are too large for float64
 
     def __init__(self, method: Literal["frequency", "width", "kmeans", "entropy"] = "frequency", bins: int = 5) -> None:
-        self.method, self.bins = method, bins
+        self.method = method
+        self.bins = bins
+
+    def _check_parameters(self) -> None:
+        one_of("method", self.method, ("frequency", "width", "kmeans", "entropy"))
+        count_of(self.bins, "bins", 2)
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
-        one_of("method", self.method, ("frequency", "width", "kmeans", "entropy"))
-        xp, backend, bins, fitted = setting.xp, setting.backend, count_of(self.bins, "bins", 2), {}
+        xp = setting.xp
+        backend = setting.backend
+        bins = int(self.bins)
         if not backend.can_read_values:
-            raise TypeError("Discretizer cannot be fitted under jit, since its number of cuts depends on the values")
-        origin = distant_origin(xp, rows)
-        rows = rows if origin is None else difference(xp, rows, origin)
-        if self.method in ("width", "kmeans"):
-            extremes = summarize_rows(setting.route, Extremes.of, rows)
-            low, high = (xp.astype(end, setting.widest_float).mT for end in (extremes.low, extremes.high))
-            refuse_infinite(setting, xp.where(low > high, 0.0, high / 2 - low / 2).mT)
-        if self.method == "frequency":
-            table = map_rows(backend, lambda part: frequency_cuts(backend, part, bins), backend.transposed(rows))
-        elif self.method == "width":
-            table = low + (high / bins - low / bins) * xp.astype(backend.arange(1, bins), setting.widest_float)
-            distinct = run_starts(xp, table) & (table < high)
-            table = xp.sort(xp.where(distinct, table, math.inf), axis=-1)
-        else:
-            target = read_classes(setting, y, rows.shape[0]) if self.method == "entropy" else None
-            columns = backend.transposed(rows)
-            found = list(
-                backend.map(
-                    lambda k: self._column(setting, columns[k, :], target), range(rows.shape[1]), setting.limits
-                )
+            raise TypeError(
+                "Discretizer cannot be fitted under jit, since its number of cuts depends on the values: "
+                "fit it outside, and call only transform inside"
             )
-            most = max(own.shape[0] for own, _ in found)
-            padding = xp.full(most, math.inf, dtype=setting.widest_float, device=backend.device)
-            table = xp.stack([xp.concat([own, padding])[:most] for own, _ in found])
-            fitted = {"entropies_": [own for _, own in found]} if target else {}
-        shown = table if origin is None else table + xp.astype(origin, table.dtype).mT
-        cuts = [shown[k, :][shown[k, :] < math.inf] for k in range(table.shape[0])]
-        return fitted | {"_table": table, "_origins": [] if origin is None else [origin], "cuts_": cuts}
+        origin = distant_origin(xp, rows)
+        if origin is not None:
+            rows = difference(xp, rows, origin)
 
-    def _column(self, setting: Setting, values: Array, target: tuple[Array, int] | None) -> tuple[Array, Array]:
-        xp, present = setting.xp, ~setting.xp.isnan(values)
-        values, entropies = values[present], None
-        if not values.shape[0]:
-            return (xp.astype(values, setting.widest_float),) * 2
-        ordered = xp.sort(values, stable=False)
-        if target:
-            labels = xp.take(target[0][present], xp.argsort(values, stable=False))
-            edges, entropies = _entropy_edges(setting, ordered, labels, target[1])
+        attributes: dict[str, Any] = {"_origin": origin}
+        if self.method == "frequency":
+            cuts = map_rows(backend, lambda block: frequency_cuts(backend, block, bins), backend.transposed(rows))
+        elif self.method == "width":
+            cuts = _equal_width_cuts(setting, rows, bins)
+        elif self.method == "kmeans":
+            _finite_extremes(setting, rows)
+            cuts = _padded(setting, _map_columns(setting, partial(_kmeans_cuts, setting, bins), rows))
         else:
-            edges = _kmeans_edges(setting, ordered, self.bins)
-        return cuts_at(setting.backend, ordered[None, :], edges[1:-1][None, :], edges[-1])[0, :], entropies
+            target = read_target(setting, y, rows.shape[0])
+            target.require_classes()
+            results = _map_columns(setting, partial(_entropy_cuts, setting, target), rows)
+            cuts = _padded(setting, [column_cuts for column_cuts, _ in results])
+            attributes["entropies_"] = [entropies for _, entropies in results]
+
+        attributes["_padded_cuts"] = cuts
+        if origin is not None:
+            cuts = cuts + xp.astype(origin, cuts.dtype).mT
+        attributes["cuts_"] = [cuts[k, :][cuts[k, :] < math.inf] for k in range(cuts.shape[0])]
+        return attributes
 
     def _transform(self, setting: Setting, rows: Array) -> Array:
-        xp, table = setting.xp, setting.route.to_backend(self._table)
+        xp = setting.xp
+        cuts = setting.route.to_backend(self._padded_cuts)
+        origin = None if self._origin is None else setting.route.to_backend(self._origin)
 
-        def numbers(part: Array) -> Array:
-            for origin in self._origins:
-                part = difference(xp, part, setting.route.to_backend(origin))
-            found = xp.astype(bin_numbers(setting.backend, part, table), getattr(xp, setting.result_dtype))
-            has_gaps = "float" in dtype_name(part) and (
-                not setting.backend.can_read_values or bool(xp.any(xp.isnan(part)))
-            )
-            return xp.where(xp.isnan(part), math.nan, found) if has_gaps else found
+        def binned(block: Array) -> Array:
+            if origin is not None:
+                block = difference(xp, block, origin)
+            numbers = xp.astype(bin_numbers(setting.backend, block, cuts), getattr(xp, setting.result_dtype))
+            if "float" in dtype_name(block) and setting.backend.may_be_true(xp.any(xp.isnan(block))):
+                return xp.where(xp.isnan(block), math.nan, numbers)
+            return numbers
 
-        return map_rows(setting.backend, numbers, rows)
+        return map_rows(setting.backend, binned, rows)

@@ -10,36 +10,41 @@ from typing import Literal
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, is_sparse
+from gpuprox._inputs.arrays import count_of
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
 from gpuprox._numerics.blocks import map_rows
 from gpuprox._types import Array, Namespace
-from gpuprox.features._base import entered
+from gpuprox.features._base import move_to_backend, refuse_sparse
 
 _VANISHING_MOMENTS = {"haar": 1, "daubechies4": 2, "db1": 1, "db2": 2, "db3": 3, "db4": 4}
 
 
-def _coefficients(transform: Callable[[Namespace, Array], Array], X: Array, k: int | None) -> Array:
-    source = read_data(X, "X")
-    if is_sparse(source.array):
-        raise TypeError("X must be dense, as its coefficients will be")
-    setting, rows = entered(source.array)
-    xp, length = setting.xp, rows.shape[-1]
-    if count_of(length if k is None else k, "the length of the rows" if k is None else "k") > length:
+def _coefficients(function_name: str, transform: Callable[[Namespace, Array], Array], X: Array, k: int | None) -> Array:
+    if k is not None:
+        count_of(k, "k")
+    data = read_data(X, "X")
+    refuse_sparse(data, function_name)
+    setting, rows = move_to_backend(data.array)
+    xp = setting.xp
+    length = count_of(rows.shape[-1], "the length of the rows")
+    if k is not None and k > length:
         raise ValueError(f"k must be at most the rows' length of {length}, got {k}")
-    real = getattr(xp, setting.result_dtype)
-    result = map_rows(setting.backend, lambda part: transform(xp, xp.astype(part, real))[..., :k], rows)
-    return setting.route.from_backend(result[0, :] if source.is_vector else result)
+    dtype = getattr(xp, setting.result_dtype)
+    result = map_rows(setting.backend, lambda block: transform(xp, xp.astype(block, dtype))[..., :k], rows)
+    return setting.route.from_backend(result[0, :] if data.is_vector else result)
 
 
 def _fourier(xp: Namespace, rows: Array) -> Array:
-    spectrum, length = xp.fft.rfft(rows, axis=-1, norm="ortho"), rows.shape[-1]
-    paired = spectrum[..., 1 : (length + 1) // 2]
-    waves = math.sqrt(2) * xp.stack([xp.real(paired), -xp.imag(paired)], axis=-1)
-    ends = xp.real(spectrum[..., :1]), xp.real(spectrum[..., -1:])
-    parts = [ends[0], xp.reshape(waves, (*rows.shape[:-1], 2 * paired.shape[-1])), ends[1]]
-    return xp.astype(xp.concat(parts[: 3 - length % 2], axis=-1), rows.dtype, copy=False)
+    length = rows.shape[-1]
+    spectrum = xp.fft.rfft(rows, axis=-1, norm="ortho")
+    harmonics = spectrum[..., 1 : (length + 1) // 2]  # those with both a cosine and a sine
+    cosines_and_sines = math.sqrt(2) * xp.stack([xp.real(harmonics), -xp.imag(harmonics)], axis=-1)
+    interleaved = xp.reshape(cosines_and_sines, (*rows.shape[:-1], 2 * harmonics.shape[-1]))
+    terms = [xp.real(spectrum[..., :1]), interleaved]
+    if length % 2 == 0:  # the Nyquist frequency has only a cosine
+        terms.append(xp.real(spectrum[..., -1:]))
+    return xp.astype(xp.concat(terms, axis=-1), rows.dtype, copy=False)
 
 
 @on_data_device
@@ -51,26 +56,37 @@ def fourier(X: Array, k: int | None = None) -> Array:
     >>> fourier([1, 2, 1, 0]).round(3) + 0
     array([2.   , 0.   , 1.414, 0.   ])
     """
-    return _coefficients(_fourier, X, k)
+    return _coefficients("fourier", _fourier, X, k)
 
 
 @cache
-def _smoothing_filter(moments: int) -> list[float]:
-    """Daubechies' filter, by factoring its spectrum."""
-    taps = np.poly([-1.0] * moments)
-    for y in np.roots([math.comb(moments - 1 + k, k) for k in reversed(range(moments))]):
-        taps = np.convolve(taps, [1, -min(np.roots([1, 4 * y - 2, 1]), key=abs)])
+def _low_pass_filter(vanishing_moments: int) -> list[float]:
+    """Daubechies' filter, by spectral factorisation: each root y gives the zero that lies inside the unit circle."""
+    taps = np.poly([-1.0] * vanishing_moments)
+    polynomial = [math.comb(vanishing_moments - 1 + k, k) for k in reversed(range(vanishing_moments))]
+    for y in np.roots(polynomial):
+        zero = min(np.roots([1, 4 * y - 2, 1]), key=abs)
+        taps = np.convolve(taps, [1, -zero])
     return (taps.real * math.sqrt(2) / taps.real.sum()).tolist()
 
 
-def _wavelet(taps: list[float], xp: Namespace, rows: Array) -> Array:
+def _samples_under_taps(xp: Namespace, rows: Array, tap_count: int) -> list[Array]:
+    """For each tap, the values that it meets as the filter moves two steps at a time around rows of even length."""
+    if tap_count == 2:  # nothing wraps around, so views will do
+        return [rows[..., ::2], rows[..., 1::2]]
+    delay = tap_count // 2 - 1
+    return [xp.roll(rows, delay - k, axis=-1)[..., ::2] for k in range(tap_count)]
+
+
+def _wavelet(low_pass: list[float], xp: Namespace, rows: Array) -> Array:
+    high_pass = [(-1) ** k * tap for k, tap in enumerate(reversed(low_pass))]
     details: list[Array] = []
     while (length := rows.shape[-1]) > 1:
-        even, lead = rows[..., : length - length % 2], len(taps) // 2 - 1
-        shifted = [(xp.roll(even, lead - k, axis=-1) if lead else even[..., k:])[..., ::2] for k in range(len(taps))]
-        details.insert(0, sum((-1) ** k * tap * part for k, (tap, part) in enumerate(zip(reversed(taps), shifted))))
-        smooth = sum(tap * part for tap, part in zip(taps, shifted))
-        rows = xp.concat([smooth, rows[..., -1:]], axis=-1) if length % 2 else smooth  # an odd value waits a level
+        samples = _samples_under_taps(xp, rows[..., : length - length % 2], len(low_pass))
+        details.insert(0, sum(tap * values for tap, values in zip(high_pass, samples)))
+        approximation = sum(tap * values for tap, values in zip(low_pass, samples))
+        # The last value of an odd length is left for the next level.
+        rows = xp.concat([approximation, rows[..., -1:]], axis=-1) if length % 2 else approximation
     return xp.concat([rows, *details], axis=-1)
 
 
@@ -86,4 +102,5 @@ def wavelet(
     array([4., 2., 0., 0.])
     """
     one_of("name", name, _VANISHING_MOMENTS)
-    return _coefficients(partial(_wavelet, _smoothing_filter(_VANISHING_MOMENTS[name])), X, k)
+    low_pass = _low_pass_filter(_VANISHING_MOMENTS[name])
+    return _coefficients("wavelet", partial(_wavelet, low_pass), X, k)

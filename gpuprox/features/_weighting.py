@@ -11,36 +11,52 @@ from gpuprox._inputs.arrays import count_of
 from gpuprox._messages import one_of
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
-from gpuprox.features._relevance import Labelled
-from gpuprox.features._targets import read_classes
+from gpuprox.features._labelled import Labelled
+from gpuprox.features._relevance import Scorer
 from gpuprox.neighbors import knn
 
 
-def _relief(data: Labelled, neighbors: int) -> Array:
-    """How much more each attribute differs from a row's nearest of other classes than from those of its own."""
-    xp, wide = data.xp, data.setting.widest_float
-    classes = data.classes or read_classes(data.setting, data.target, data.n)[1]
-    rows = xp.where(data.identifiers, 0.0, data.scaled)
-    options = data.measure(list(range(data.width)))
-    groups = [xp.take(rows, xp.nonzero(data.target == k)[0], axis=0) for k in range(classes)]
+def _summed_differences(data: Labelled, queries: Array, reference: Array, indices: Array, weights: Array) -> Array:
+    """Each column's mean difference between a query and its neighbours, in a weighted sum over the queries."""
+    xp = data.xp
+    dtype = data.setting.widest_float
+    k = indices.shape[1]
+    total = xp.zeros(data.width, dtype=dtype, device=data.backend.device)
+    for start, stop in blocks_of(queries.shape[0], data.backend.tuning.block_numbers / (k * data.width)):
+        flat_indices = xp.reshape(xp.clip(indices[start:stop, :].mT, min=0), (-1,))
+        neighbours = xp.reshape(xp.take(reference, flat_indices, axis=0), (k, stop - start, data.width))
+        differences = xp.clip(xp.abs(neighbours - queries[start:stop, :]), max=1)  # categories differ by 0 or 1
+        differences = xp.where(xp.isnan(differences), 0.0, differences)
+        total = total + weights[start:stop] @ xp.sum(differences, axis=0, dtype=dtype)
+    return total / k
 
-    def differences(own: Array, others: Array) -> Array:
-        """The mean difference to the nearest of `others`, summed over the rows."""
-        total = xp.zeros(data.width, dtype=wide, device=data.backend.device)
-        k = min(neighbors, others.shape[0] - (others is own))
-        found = knn(own, None if others is own else others, k=k, **options).indices if k else None
-        for start, stop in blocks_of(own.shape[0] * bool(k), 2**18 / max(1, k) / data.width):
-            places = xp.reshape(xp.clip(found[start:stop, :], min=0), (-1,))  # type: ignore[index]
-            apart = xp.abs(
-                xp.reshape(xp.take(others, places, axis=0), (stop - start, k, -1)) - own[start:stop, None, :]
-            )
-            total = total + xp.sum(xp.where(xp.isnan(apart), 0.0, xp.clip(apart, max=1)), axis=(0, 1), dtype=wide) / k
-        return total
 
-    def share(own: Array, others: Array) -> float:
-        return -1 if others is own else others.shape[0] / (data.n - own.shape[0])
+def _relieff(data: Labelled, neighbors: int) -> Array:
+    """How much more each column differs from a row's nearest in other classes (misses) than in its own (hits)."""
+    xp = data.xp
+    dtype = data.setting.widest_float
+    labels = xp.astype(data.target.values, data.backend.index_dtype)
+    class_count = data.target.require_classes()
+    class_sizes = xp.diff(xp.searchsorted(xp.sort(labels), data.backend.arange(class_count + 1)))
+    rows_in_other_classes = xp.astype(data.n - xp.take(class_sizes, labels), dtype)
+    rows = xp.where(data.is_identifier, 0.0, data.scaled)
+    options = data.search_options(range(data.width))
 
-    return sum(share(own, others) * differences(own, others) for own in groups for others in groups) / data.n
+    merit = xp.zeros(data.width, dtype=dtype, device=data.backend.device)
+    for label in range(class_count):
+        members = xp.take(rows, xp.nonzero(labels == label)[0], axis=0)
+        size = members.shape[0]
+        if size > 1:
+            hits = knn(members, k=min(neighbors, size - 1), **options).indices
+            weights = xp.ones(size, dtype=dtype, device=data.backend.device)
+            merit = merit - _summed_differences(data, members, members, hits, weights)
+        if size < data.n:
+            others = xp.nonzero(labels != label)[0]
+            queries = xp.take(rows, others, axis=0)
+            misses = knn(queries, members, k=min(neighbors, size), **options).indices
+            weights = size / xp.take(rows_in_other_classes, others)  # this class's share of a query's misses
+            merit = merit + _summed_differences(data, queries, members, misses, weights)
+    return merit / data.n
 
 
 @on_data_device
@@ -57,11 +73,13 @@ def attribute_weights(
     array([0.6, 0. , 0.4])
     """
     one_of("method", method, ("relieff", "mutual_information"))
-    data = Labelled(X, y)
+    neighbors = count_of(neighbors, "neighbors")
+    data = Labelled(X, y, "attribute_weights")
+    xp = data.xp
     with np.errstate(all="ignore"):
-        xp = data.xp
-        merit = xp.clip(
-            _relief(data, count_of(neighbors, "neighbors")) if method == "relieff" else data.scorer(method)[0], min=0
-        )
-        merit = merit if bool(xp.any(merit > 0)) else xp.ones_like(merit)
-        return data.setting.route.from_backend(xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.result_dtype)))
+        merit = _relieff(data, neighbors) if method == "relieff" else Scorer(data, method).relevance()
+        merit = xp.clip(merit, min=0)
+        if not bool(xp.any(merit > 0)):
+            merit = xp.ones_like(merit)
+        weights = xp.astype(merit / xp.sum(merit), getattr(xp, data.setting.result_dtype))
+    return data.setting.route.from_backend(weights)

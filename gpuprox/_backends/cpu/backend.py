@@ -34,6 +34,7 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
         screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
+        max_kernel_projection_axes=32,
         min_counted_pairs=64,
         loop_job_work=2e6,
     )
