@@ -17,6 +17,7 @@ from gpuprox.features import (
     RangeScaler,
     Standardizer,
     TruncatedSVD,
+    _sparse_spectra,
     _weighting,
     attribute_weights,
     construct,
@@ -85,6 +86,24 @@ def test_sparse_whitening_does_not_inflate_rounding(rng):
     x = np.column_stack([x, x.sum(1), np.full(60, 0.1), np.zeros(60)])
     close(PCA(whiten=True).fit_transform(sparse.csr_array(x)).std(0, ddof=1), [1, 1, 0, 0, 0], scale=100)
     assert not PCA(2, whiten=True).fit_transform(sparse.csr_array((5, 3))).any()
+
+
+def test_sparse_pca_of_integers_that_no_float_holds(rng):
+    x = rng.integers(0, 9, (30, 3))
+    ours = PCA(2).fit_transform(sparse.csr_array(x + np.array([2**60, 0, 0])))
+    np.testing.assert_allclose(ours, decomposition.PCA(2).fit_transform(x), atol=1e-8)
+
+
+def test_sparse_rows_in_many_blocks(monkeypatch, rng):
+    monkeypatch.setattr(_sparse_spectra, "_BYTES_PER_SCORE", 2**30)
+    x = mostly_zero(rng, (50, 7)) * [1e5, 1, 1, 1, 1, 1, 1] + [0, 9, 0, 0, 0, 0, 0]
+    given = sparse.csr_array(x)
+    for transformer in (PCA(4), TruncatedSVD(4)):
+        answer = transformer.fit_transform(x)
+        variances = transformer.explained_variance_
+        np.testing.assert_allclose(transformer.fit_transform(given), answer, atol=1e-7)
+        np.testing.assert_allclose(transformer.explained_variance_, variances)
+    assert (given.toarray() == x).all()
 
 
 def test_sparse_rows_stay_sparse(rng):

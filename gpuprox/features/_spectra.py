@@ -162,7 +162,7 @@ class DenseSolver:
     def _summarize(self, precision: str, with_covariance: bool) -> None:
         xp = self.xp
         backend = self.setting.backend
-        in_float32 = precision == "float32" and not backend.needs_gradients  # that path updates arrays in place
+        in_float32 = precision == "float32" and not backend.needs_gradients  # gradients would magnify its rounding
         summarize = partial(Moments.of, full=with_covariance, narrow=in_float32)
         self.moments = summarize_rows(self.setting.route, summarize, self.rows)
         spread = self.moments.deviation(self.ddof)
