@@ -45,6 +45,12 @@ def test_a_float32_result_is_rounded_last(engine, dtype, rng):
     close(gp.cdist(rows, rows, out=np.empty((40, 40), "float32")), expected, "float32")
 
 
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_gower_tells_large_codes_apart(engine, dtype):
+    codes = np.array([[0], [2**30], [2**30 + 1], [2**30]], dtype)
+    close(engine.pdist(codes, "gower", kinds=["nominal"], dtype="float32"), [1, 1, 1, 1, 0, 1])
+
+
 def test_integers_too_far_apart_for_float64():
     with pytest.warns(RuntimeWarning, match=r"more than 2\^53 apart in column 1"):
         gp.pdist([[0, 0], [1, 2**60], [2, 2**60 + 1]])

@@ -125,10 +125,22 @@ def test_coordinates_are_found_by_name(names, rng):
     close(gp.cdist(table, places, "haversine"), gp.cdist(places, places, "haversine"))
 
 
-def test_paired_rows_and_their_indexes():
-    table = pd.DataFrame({"x": [0, 1, 5]}, index=list("abc"))
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda table, series: gp.paired_distances(table, series.to_frame()),
+        gp.features.attribute_weights,
+        gp.features.Discretizer("entropy").fit,
+    ],
+)
+def test_the_same_index_in_another_order(call):
+    table = pd.DataFrame({"x": [0, 1] * 4}, index=list("abcdefgh"))
     with pytest.raises(ValueError, match="same index labels in another order"):
-        gp.paired_distances(table, table[::-1])
+        call(table, table.x[::-1])
+
+
+def test_other_indexes_pair_by_position():
+    table = pd.DataFrame({"x": [0, 1, 5]}, index=list("abc"))
     close(gp.paired_distances(table, table[::-1].reset_index(drop=True)), [5, 0, 5])
 
 

@@ -82,6 +82,11 @@ def warn_if_not_labels(column: GivenColumn, argument: str) -> None:
         warn(f"column {column.name!r} of {argument} {misread}, and is taken as labels: {advice}", UserWarning)
 
 
+def row_labels_of(value: Any) -> Any:
+    """pandas' index. Nothing else labels its rows."""
+    return value.index if hasattr(value, "iloc") else None
+
+
 def check_index_order(first: Any, second: Any, first_name: str, second_name: str) -> None:
     """Rows are paired by position, which pandas' users would not expect of the same labels in another order."""
     if first is None or second is None or len(first) != len(second) or first.equals(second):

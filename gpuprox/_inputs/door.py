@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpuprox._inputs.ambiguity import check_index_order
+from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
 from gpuprox._inputs.arrays import is_series, is_sparse, is_table, library
 from gpuprox._inputs.columns import GivenColumn, column_of_array
 from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers
@@ -90,7 +90,7 @@ class _Reader(NamedTuple):
             return self._array(value)
         if not (is_table(value) or is_series(value) or library(value) == "pyarrow"):
             return self._array(value)
-        index = value.index if hasattr(value, "iloc") else None
+        index = row_labels_of(value)
         embeddings = embedding_matrix(value, self.argument)
         if embeddings is not None:
             return self._array(embeddings)._replace(row_labels=index)
