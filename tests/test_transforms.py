@@ -64,7 +64,7 @@ def test_counterexamples(engine, axiom, matrix, counterexample):
 
 
 def test_a_table_is_read_once_and_keeps_its_labels(spy):
-    reads = spy(tables, "read_table")
+    reads = spy(tables, "Table")
     table = pd.DataFrame([[0.0, 1.0], [3.0, 0.0]], index=["p", "q"], columns=["a", "b"])
     pd.testing.assert_frame_equal(gp.to_similarity(D=table, method="linear"), 1 - table / 3)
     assert len(reads) == 1
