@@ -51,6 +51,11 @@ def test_gower_tells_large_codes_apart(engine, dtype):
     close(engine.pdist(codes, "gower", kinds=["nominal"], dtype="float32"), [1, 1, 1, 1, 0, 1])
 
 
+def test_gower_tells_64_bit_codes_apart():
+    codes = np.array([[0], [2**60], [2**60 + 1]])
+    close(gp.cdist(codes[1:], codes, "gower", kinds=["nominal"]), [[1, 0, 1], [1, 1, 0]])
+
+
 def test_integers_too_far_apart_for_float64():
     with pytest.warns(RuntimeWarning, match=r"more than 2\^53 apart in column 1"):
         gp.pdist([[0, 0], [1, 2**60], [2, 2**60 + 1]])

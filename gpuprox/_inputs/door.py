@@ -14,6 +14,7 @@ from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers
 from gpuprox._inputs.embeddings import embedding_matrix
 from gpuprox._inputs.encoding import encode_columns, takes_categories
 from gpuprox._inputs.forking import no_fork
+from gpuprox._inputs.integers import exceeds_float64
 from gpuprox._inputs.matching import find_columns, order_like
 from gpuprox._inputs.schema import Column, Schema
 from gpuprox._types import Array
@@ -68,7 +69,7 @@ def read_data(
         column_names: See `Measure`.
         alternative: More advice for a column that is refused, such as a measure that would take it.
     """
-    is_plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and like is None
+    is_plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and like is None and kinds is None
     if is_plain and value.ndim > 1:  # small calls skip the rest
         return Data(as_array(value, argument), argument)
     return _Reader(argument, vector, reads, kinds, like, column_names, alternative).read(value)
@@ -108,12 +109,10 @@ class _Reader(NamedTuple):
         if is_vector:
             array = _as_matrix(array, self.vector)
         like = self.like
-        has_values_to_encode = isinstance(array, np.ndarray) and array.dtype.kind in "OSUTMm"
         must_take_codes = like is not None and not like.has_names and not like.holds_own_numbers
-        if array.ndim == 2 and array.shape[1] and (has_values_to_encode or must_take_codes):
-            return self._matrix_by_columns(np.asarray(array), range(array.shape[1]), False)._replace(
-                is_vector=is_vector
-            )
+        if array.ndim == 2 and array.shape[1] and (self._has_values_to_encode(array) or must_take_codes):
+            data = self._matrix_by_columns(np.asarray(array), range(array.shape[1]), has_names=False)
+            return data._replace(is_vector=is_vector)
         array = as_array(array if holds_numbers(array) else value, self.argument)
         if like and not like.holds_own_numbers:
             raise TypeError(
@@ -122,6 +121,12 @@ class _Reader(NamedTuple):
         if array.ndim == 0 and self.vector != "keep":
             raise ValueError(f"{self.argument} must be a row or a matrix of rows, got a single number")
         return Data(array, self.argument, is_vector)
+
+    def _has_values_to_encode(self, array: Array) -> bool:
+        """Text, dates, objects, or integers that may be codes and that a float would round together."""
+        if not isinstance(array, np.ndarray):
+            return False
+        return array.dtype.kind in "OSUTMm" or (self.kinds is not None and exceeds_float64(np, array))
 
     def _series_as_row(self, series: Any, index: Any) -> Data:
         """pandas gives one row as a series, whose labels are the table's column names."""
