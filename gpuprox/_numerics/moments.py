@@ -146,3 +146,7 @@ class Moments:
         xp = array_namespace(self.mean)
         squares = xp.linalg.diagonal(self.scatter)[..., None, :]
         return self.scatter / self._products(xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+
+
+def column_moments(xp: Namespace, rows: Array) -> Moments:
+    return Moments.of(xp, rows, full=False)

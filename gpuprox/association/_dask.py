@@ -22,10 +22,10 @@ from gpuprox._numerics.dask import (
     limits_per_task,
     task,
 )
-from gpuprox._numerics.moments import Moments
+from gpuprox._numerics.moments import Moments, column_moments
 from gpuprox._types import Array, result_dtype
-from gpuprox.association._linear import column_moments, from_products, standardized_product, warn_of_constants
-from gpuprox.association._variables import Columns, Statistic, Variables, computed
+from gpuprox.association._products import from_products, standardized_product, warn_of_constants
+from gpuprox.association._variables import Columns, Statistic, computed
 
 
 @on_data_device
@@ -36,7 +36,7 @@ def _block(
     return computed(statistic, x, x if y is None else y._replace(values=b), nan_policy, limits)
 
 
-def by_column_blocks(statistic: Statistic, variables: Variables) -> Array:
+def by_column_blocks(statistic: Statistic, variables: Any) -> Array:
     """Each task holds all the rows of some columns."""
     x, y = variables.x, variables.y
     left, right = (
@@ -70,7 +70,7 @@ def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, 
         return from_products(xp, products, of_x, of_x if own else of_y, scaled).astype(real)
 
 
-def by_row_blocks(variables: Variables, scaled: bool) -> Array:
+def by_row_blocks(variables: Any, scaled: bool) -> Array:
     """Covariance or Pearson's correlation in two passes, with no task holding more than one block of rows."""
     own, x = variables.y is variables.x, as_matrix(variables.x.values, "X", 1)
     y = x if own else as_matrix(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})

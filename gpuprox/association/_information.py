@@ -12,8 +12,10 @@ from gpuprox._inputs.arrays import count_of, number_of
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._messages import columns_where, one_of, warn
 from gpuprox._types import Array, Namespace, drop_axes
-from gpuprox.association._counting import Codes, encode, joint_levels, joint_sums, x_log_x
-from gpuprox.association._variables import Columns, Setting, Statistic, Variables
+from gpuprox.association._call import Variables
+from gpuprox.association._codes import Codes, encode
+from gpuprox.association._counting import joint_levels, joint_sums, x_log_x
+from gpuprox.association._variables import Columns, Setting, Statistic
 
 Normalization = Literal["min", "mean", "levels"]
 

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Literal, Unpack
 
-from array_api_compat import device
-
-from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
-from gpuprox._inputs.arrays import library
 from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import NanPolicy, Resources, read_request
 from gpuprox._measures import inner
-from gpuprox._messages import columns_where, one_of, warn
+from gpuprox._messages import one_of
 from gpuprox._numerics.blocks import map_rows, row_blocks, summarize_rows
-from gpuprox._numerics.moments import Moments
+from gpuprox._numerics.moments import Moments, column_moments
 from gpuprox._numerics.ranks import Sorted, average_ranks
 from gpuprox._numerics.whitening import Whitener
 from gpuprox._pairwise.cache import FittedReference
@@ -30,7 +25,9 @@ from gpuprox._pairwise.comparison import Comparison
 from gpuprox._pairwise.matrices import MatrixCollector
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, dtype_name
-from gpuprox.association._variables import Columns, Setting, Variables
+from gpuprox.association._call import Variables
+from gpuprox.association._products import _sizes, from_products, standardized_product, warn_of_constants
+from gpuprox.association._variables import Columns, Setting
 from gpuprox.measure import Measure
 
 _PRODUCT_ROWS = 4096  # at a time, to pay for adding up the products
@@ -68,39 +65,6 @@ def _comparison(setting: Setting, measure: Measure, x: Array, y: Array, omit: bo
 def _rows(setting: Setting, x: Columns, y: Columns, change: Any = lambda rows: rows) -> tuple[Array, Array]:
     rows = change(setting.backend.transposed(x.values))
     return rows, rows if y is x else change(setting.backend.transposed(y.values))
-
-
-def column_moments(xp: Namespace, rows: Array) -> Moments:
-    return Moments.of(xp, rows, full=False)
-
-
-def _sizes(xp: Namespace, moments: Moments) -> Array:
-    deviation = moments.deviation()
-    return xp.where(deviation == 0, 1.0, deviation)
-
-
-def standardized_product(backend: Backend, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
-    """What some rows add to the correlations of the whole. A constant column gives 0."""
-
-    def scores(rows: Array, moments: Moments) -> Array:
-        factor = 1 / _sizes(backend.xp, moments) / backend.xp.sqrt(moments.count - 1)
-        return map_rows(backend, lambda part: moments.centred(part) * factor, rows)
-
-    left = scores(x, of_x)
-    return left.mT @ (left if y is x else scores(y, of_y))
-
-
-def from_products(xp: Namespace, products: Array, of_x: Moments, of_y: Moments, scaled: bool) -> Array:
-    """Correlations if `scaled`, and else covariances."""
-    if of_x is of_y and library(products) != "numpy":  # NumPy's product with a transpose is symmetric already
-        products = (products + products.mT) / 2
-    if not scaled:
-        return products * (_sizes(xp, of_x).mT * _sizes(xp, of_y))
-    products = xp.clip(products, min=-1, max=1)
-    if of_x is of_y:
-        own = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
-        products = xp.where(own & ~xp.isnan(products), 1.0, products)
-    return xp.where((of_x.deviation().mT == 0) | (of_y.deviation() == 0), math.nan, products)
 
 
 def _numbers_in_a_row(x: Array, y: Array) -> int:
@@ -228,15 +192,6 @@ def _spearman_with_gaps(setting: Setting, x: Columns, y: Columns) -> Array:
     of_x, of_y = _rows(setting, x, y, described)
     result = xp.stack(list(backend.map(line, range(x.count), setting.limits)))
     return result + xp.triu(result, k=1).mT if y is x else result
-
-
-def warn_of_constants(xp: Namespace, sides: Sequence[tuple[Moments, Sequence[Any], str]]) -> None:
-    constant = [(moments.unit * moments.scatter == 0, names, argument) for moments, names, argument in sides]
-    places = [
-        f"{columns_where(xp, flags, names)} of {argument}" for flags, names, argument in constant if xp.any(flags)
-    ]
-    if places:
-        warn(f"correlation is NaN for columns that are constant: {'; '.join(places)}")
 
 
 def _warning_of_constants(statistic: Any, setting: Setting, x: Columns, y: Columns) -> Array:

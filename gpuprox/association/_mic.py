@@ -16,8 +16,9 @@ from gpuprox._numerics.ranks import Sorted
 from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
+from gpuprox.association._call import Variables
 from gpuprox.association._grids import FEWEST_POINTS, Parameters, Search
-from gpuprox.association._variables import Columns, Setting, Statistic, Variables, enter, has_nan
+from gpuprox.association._variables import Columns, Setting, Statistic, enter, has_nan
 
 Estimator = Literal["approx", "e"]
 _ALL = ("mic", "mas", "mev", "mcn", "tic")

@@ -17,10 +17,11 @@ from gpuprox._messages import one_of
 from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
+from gpuprox.association._call import Variables
 from gpuprox.association._information import information_statistic
 from gpuprox.association._linear import pearson, spearman
 from gpuprox.association._mic import mine_statistic
-from gpuprox.association._variables import Columns, Setting, Statistic, Variables, enter
+from gpuprox.association._variables import Columns, Setting, Statistic, enter
 from gpuprox.measure import keywords_of
 
 STATISTICS: dict[str, Any] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gpuprox._types import Array
-from gpuprox.association._counting import encode
+from gpuprox.association._codes import encode
 from gpuprox.association._top_pairs import STATISTICS
 from gpuprox.association._variables import Columns
 from gpuprox.features._labelled import Labelled

@@ -8,7 +8,7 @@ from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
 from gpuprox._inputs.arrays import detached, is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._types import Array, bool_as_uint8, dtype_name
-from gpuprox.association._counting import dense_codes
+from gpuprox.association._codes import dense_codes
 from gpuprox.association._variables import Setting
 
 # Whole numbers are classes if there are at most this many, or if they repeat this often. Otherwise they are quantities.
