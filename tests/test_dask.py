@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from references import close, sample, soergel
+from scipy import sparse
 from test_neighbors import same
 
 import gpuprox as gp
@@ -61,6 +62,16 @@ def test_between_columns(client, function, options, rng):
     lazy = da.from_array(x, (25, 3))
     close(function(lazy, **options).compute(), function(x, **options))
     close(function(lazy, x[:, 0], **options).compute(), function(x, x[:, 0], **options))
+
+
+@pytest.mark.parametrize("function", [gp.covariance, gp.correlation, gp.mutual_information, gp.entropy, gp.mic])
+@pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csc_array])
+def test_sparse_chunks_between_columns(function, kind, rng):
+    x = rng.integers(1, 4, (40, 5)) * (rng.random((40, 5)) < 0.4)
+    lazy = da.from_array(x, (15, 3)).map_blocks(kind, meta=kind((0, 0), dtype=x.dtype))
+    got = function(lazy).compute(scheduler="synchronous")
+    assert type(got) is np.ndarray
+    close(got, function(x))
 
 
 def test_nothing_is_computed_until_asked():

@@ -18,6 +18,7 @@ def by_loop(x, y, score=mutual_info_score):
     return np.array([[one(a, b) for b in y.T] for a in x.T])
 
 
+@pytest.mark.filterwarnings("ignore:most values are distinct")
 @pytest.mark.parametrize("levels", [2, 9, 60, 10**9])
 def test_against_scikit_learn(each, levels, rng):
     x = rng.integers(0, levels, (150, 9)) - 3
@@ -90,6 +91,7 @@ def test_fractional_values_need_bins(eager, rng):
     close(eager.mutual_information(x, np.exp(x), bins=4), 2)
 
 
+@pytest.mark.filterwarnings("ignore:most values are distinct")
 def test_many_levels_take_little_memory(rng):
     x = rng.permuted(np.tile(np.arange(200_000), (9, 1)), axis=1).T
     close(gp.mutual_information(x), np.full((9, 9), np.log2(200_000)))
@@ -134,3 +136,22 @@ def test_levels_are_counted_on_the_shared_rows(engine):
         ),
         1,
     )
+
+
+@pytest.mark.parametrize(("n", "levels"), [(300, 5000), (100, 120)])
+def test_counts_taken_for_labels_get_one_warning(engine, n, levels, rng):
+    x = np.column_stack([rng.integers(0, 4, n), rng.integers(0, levels, n), rng.integers(0, 4, n)])
+    for call in (
+        lambda: engine.entropy(x),
+        lambda: engine.mutual_information(x * 1.0, memory=4000),
+        lambda: engine.top_pairs(x, None, "mutual_information", k=1, permutations=2),
+    ):
+        with pytest.warns(RuntimeWarning, match="distinct in column 1 of X.*bins") as seen:
+            call()
+        assert len(seen) == 1 and "tests" in seen[0].filename
+    engine.mutual_information(x, bins=4), engine.mutual_information(x[:30])
+
+
+def test_declared_labels_may_be_distinct():
+    frame = pd.DataFrame({"code": pd.Categorical(range(200)), "text": list(map(str, range(200)))})
+    close(gp.mutual_information(frame), np.full((2, 2), np.log2(200)))

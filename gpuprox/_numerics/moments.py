@@ -16,8 +16,8 @@ def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
     """A reduction over the rows. Narrow ones are first laid side by side, so that it runs on whole vectors."""
     n, width = rows.shape[-2:]
     if rows.ndim == 2 and width < 128 and n > 1024:
-        strips = reduction(xp.reshape(rows[: n - n % 64, :], (-1, 64 * width)), axis=0)
-        rows = xp.concat([xp.reshape(strips, (64, width)), rows[n - 64 :, :]])
+        side_by_side = reduction(xp.reshape(rows[: n - n % 64, :], (-1, 64 * width)), axis=0)
+        rows = xp.concat([xp.reshape(side_by_side, (64, width)), rows[n - 64 :, :]])
     return reduction(rows, axis=-2, keepdims=True)
 
 
@@ -31,7 +31,8 @@ class Extremes:
     @staticmethod
     def of(xp: Namespace, rows: Array) -> Extremes:
         rows = bool_as_uint8(xp, rows)
-        low, high = _folded(xp, xp.min, rows), _folded(xp, xp.max, rows)
+        low = _folded(xp, xp.min, rows)
+        high = _folded(xp, xp.max, rows)
         if xp.isdtype(rows.dtype, "real floating") and (is_lazy_array(low) or bool(xp.any(xp.isnan(low)))):
             low = _folded(xp, xp.min, xp.where(xp.isnan(rows), math.inf, rows))
             high = _folded(xp, xp.max, xp.where(xp.isnan(rows), -math.inf, rows))
@@ -61,9 +62,9 @@ class Moments:
     def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
         """With `narrow`, float32 rows are centred and multiplied in float32."""
         rows = bool_as_uint8(xp, rows)
-        ordinary = (
-            None if is_lazy_array(rows) else Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
-        )
+        if is_lazy_array(rows):
+            return Moments._of_any(xp, rows, full)
+        ordinary = Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
         return ordinary or Moments._of_any(xp, rows, full)
 
     @staticmethod
@@ -83,9 +84,9 @@ class Moments:
         squares = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter
         limits = xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
-        if not bool(xp.all(squares < float(limits.max) ** 0.5)) or (
-            bool(xp.any(small)) and bool(xp.any(small & (centred != 0)))
-        ):
+        if not bool(xp.all(squares < float(limits.max) ** 0.5)):
+            return None
+        if bool(xp.any(small)) and bool(xp.any(small & (centred != 0))):
             return None
         mean, scatter, squares = (xp.astype(a, widest_float(xp, device(rows))) for a in (mean, scatter, squares))
         divisor = xp.sqrt(xp.where(small, 1.0, squares))
@@ -115,12 +116,14 @@ class Moments:
         return deviations.mT * deviations if self.full else deviations**2
 
     def __add__(self, other: Moments) -> Moments:
-        xp, count = array_namespace(self.mean), self.count + other.count
+        xp = array_namespace(self.mean)
+        count = self.count + other.count
         origin = xp.where(self.count > 0, self.origin, other.origin)
-        gap = xp.where(other.count > 0, difference(xp, other.origin, origin), 0.0)
-        unit = xp.maximum(xp.maximum(self.unit, other.unit), xp.abs(gap))
-        first, second, gap = (size / xp.where(unit == 0, 1.0, unit) for size in (self.unit, other.unit, gap))
-        step, share = gap + other.mean * second - self.mean * first, other.count / xp.clip(count, min=1)
+        shift = xp.where(other.count > 0, difference(xp, other.origin, origin), 0.0)
+        unit = xp.maximum(xp.maximum(self.unit, other.unit), xp.abs(shift))
+        first, second, shift = (size / xp.where(unit == 0, 1.0, unit) for size in (self.unit, other.unit, shift))
+        step = shift + other.mean * second - self.mean * first
+        share = other.count / xp.clip(count, min=1)
         scatter = self.scatter * self._products(first) + other.scatter * self._products(second)
         scatter = scatter + self._products(step) * (self.count * share)
         return Moments(count, origin, unit, self.mean * first + step * share, scatter, self.full)

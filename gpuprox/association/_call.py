@@ -6,16 +6,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpuprox._inputs.arrays import is_dask
+from gpuprox._inputs.arrays import is_dask, is_sparse
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import NAN_POLICIES, Resources, read_limits, refuse_others
 from gpuprox._messages import one_of
 from gpuprox._types import Array, drop_axes
-from gpuprox.association._variables import Statistic, computed, read_columns
+from gpuprox.association._variables import Columns, MatrixFunction, Setting, compute_matrix, read_columns, to_backend
 
 
-class Variables:
-    """The checked arguments of one call."""
+class ColumnCall:
+    """Owns the checked arguments of one call, and gives its result the shape and labels that they ask for."""
 
     def __init__(
         self,
@@ -24,46 +24,59 @@ class Variables:
         nan_policy: str,
         resources: Mapping[str, Any],
         reads: str = "numbers",
-        batches: bool = False,
+        allow_batches: bool = False,
     ) -> None:
         one_of("nan_policy", nan_policy, NAN_POLICIES)
         refuse_others(resources, tuple(Resources.__annotations__), "this function")
-        self.x = read_columns(X, "X", reads)
-        self.y = self.x if Y is None else read_columns(Y, "Y", reads)
-        self.nan_policy, self.limits = nan_policy, read_limits(resources, Limits())
-        x, y = self.x.values, self.y.values
-        if any(map(math.isnan, (*x.shape, *y.shape))):
+        self.x = read_columns(X, "X", reads, allow_sparse=True)
+        self.y = self.x if Y is None else read_columns(Y, "Y", reads, allow_sparse=True)
+        self.nan_policy = nan_policy
+        self.limits = read_limits(resources, Limits())
+        self.is_dask = is_dask(self.x.values) or is_dask(self.y.values)
+        self._has_batches = max(self.x.values.ndim, self.y.values.ndim) > 2
+        self._check_shapes(allow_batches and not self.is_dask)
+
+    def _check_shapes(self, allow_batches: bool) -> None:
+        x = tuple(self.x.values.shape)
+        y = tuple(self.y.values.shape)
+        if any(map(math.isnan, x + y)):
             raise ValueError("Dask arrays must have a known shape: call compute_chunk_sizes first")
-        if not x.shape[-1] * y.shape[-1]:
-            raise ValueError(f"X and Y must have columns, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
-        if x.shape[-2] != y.shape[-2]:
-            raise ValueError(f"X and Y must have the same number of rows, got {x.shape[-2]} and {y.shape[-2]}")
-        self.is_dask, self.n = is_dask(x) or is_dask(y), x.shape[-2]
-        if max(x.ndim, y.ndim) > 2 and (not batches or self.is_dask):
-            raise ValueError(f"X and Y must be vectors or matrices, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
-        if any(1 != a != b != 1 for a, b in zip(x.shape[-3::-1], y.shape[-3::-1])):
-            raise ValueError(
-                f"the batch axes of X and Y must broadcast, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
-            )
+        if not x[-1] * y[-1]:
+            raise ValueError(f"X and Y must have columns, got shapes {x} and {y}")
+        if x[-2] != y[-2]:
+            raise ValueError(f"X and Y must have the same number of rows, got {x[-2]} and {y[-2]}")
+        if self._has_batches and not allow_batches:
+            raise ValueError(f"X and Y must be vectors or matrices, got shapes {x} and {y}")
+        if any(1 != a != b != 1 for a, b in zip(x[-3::-1], y[-3::-1])):
+            raise ValueError(f"the batch axes of X and Y must broadcast, got shapes {x} and {y}")
 
     def need_rows(self, least: int, what: str) -> None:
-        if self.n < least:
-            raise ValueError(f"too few rows: {what} needs at least {least}, got {self.n}")
+        if self.x.row_count < least:
+            raise ValueError(f"too few rows: {what} needs at least {least}, got {self.x.row_count}")
 
-    def compute(self, statistic: Statistic) -> Array:
-        """The statistic, in the input's library."""
+    def against_one_vector(self) -> None:
+        """For a statistic of each column alone: its result has one column, for a y that is never read."""
+        values = self.x.values.tocsc() if is_sparse(self.x.values) else self.x.values
+        self.x = self.x._replace(values=values)
+        self.y = self.x(0, 1)._replace(is_vector=True)
+
+    def to_backend(self) -> tuple[Setting, Columns, Columns]:
+        return to_backend(self.x, self.y, self.nan_policy, self.limits)
+
+    def compute(self, function: MatrixFunction, matrices: int = 1) -> Array:
+        """The matrix, in the input's library. See `compute_matrix`."""
         if self.is_dask:
-            from gpuprox.association._dask import by_column_blocks
+            from gpuprox.association._dask import by_column_blocks  # Dask is optional
 
-            return by_column_blocks(statistic, self)
-        return computed(statistic, self.x, self.y, self.nan_policy, self.limits)
+            return by_column_blocks(function, self.x, self.y, self.nan_policy, self.limits)
+        return compute_matrix(function, self.x, self.y, self.nan_policy, self.limits, matrices)
 
     def shaped(self, result: Array) -> Array:
         """Without the axes of vectors, and with the names of tables."""
         x, y = self.x, self.y
         result = drop_axes(result, x.is_vector, y.is_vector)
         table = x.table if x.table is not None else y.table
-        if table is None or self.is_dask or max(x.values.ndim, y.values.ndim) > 2:
+        if table is None or self.is_dask or self._has_batches:
             return result
         from gpuprox._inputs.result_tables import labelled
 

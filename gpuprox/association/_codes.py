@@ -1,4 +1,4 @@
-"""Labels as codes."""
+"""Labels and binned numbers as small whole numbers."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ from functools import partial
 from typing import NamedTuple
 
 from gpuprox._backends.base import Backend
-from gpuprox._messages import columns_where
+from gpuprox._inputs.arrays import is_sparse
+from gpuprox._messages import MAX_LISTED, listed
 from gpuprox._numerics.binning import bin_numbers, frequency_cuts
 from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.ranks import run_starts
 from gpuprox._types import Array, Namespace, dtype_name
-from gpuprox.association._variables import Columns, Setting
+from gpuprox.association._variables import Columns, Setting, loaded_blocks, may_have_nan
 
-_SMALL_RANGE = 127
+MAX_INT8_LEVELS = 127
+_MAX_EXACT_OFFSET = 2**52  # beyond this, a range cannot be told from floats
+_BYTES_PER_VALUE = 32  # of the copies that encoding makes
+_LARGE_SAMPLE = 100  # in fewer rows, true labels may well not repeat
 
 
 class Codes(NamedTuple):
@@ -24,66 +28,136 @@ class Codes(NamedTuple):
     values: Array
     levels: int
 
-    def __call__(self, start: int, stop: int) -> Codes:
-        return self._replace(values=self.values[start : min(stop, self.values.shape[0]), :])
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.values.shape[0]
+
+    @property
+    def sample_count(self) -> int:
+        return self.values.shape[1]
 
 
 def dense_codes(backend: Backend, rows: Array) -> Array:
+    """Each value's rank among the distinct values of its row."""
     xp = backend.xp
-    starts = xp.astype(run_starts(xp, xp.sort(rows, axis=-1, stable=False)), xp.int32)
-    return backend.unsort(
-        xp.cumulative_sum(starts, axis=-1, dtype=xp.int32) - 1, xp.argsort(rows, axis=-1, stable=False)
-    )
+    is_start = xp.astype(run_starts(xp, xp.sort(rows, axis=-1, stable=False)), xp.int32)
+    sorted_codes = xp.cumulative_sum(is_start, axis=-1, dtype=xp.int32) - 1
+    return backend.unsort(sorted_codes, xp.argsort(rows, axis=-1, stable=False))
 
 
 def _codes_by_table(xp: Namespace, low: int, high: int, rows: Array) -> Array:
-    """As `dense_codes`, with no sort, for integers in a range no longer than a row."""
-    places = rows.astype(xp.int64) + ((high - low + 1) * xp.arange(len(rows))[:, None] - low)
-    seen = xp.zeros((len(rows), high - low + 1), dtype=xp.int32)
-    seen.ravel()[places] = 1
-    return (seen.cumsum(axis=1, dtype=xp.int32) - 1).ravel()[places]
+    """As `dense_codes`, with no sort, for integers in a range no longer than a row. It needs `_can_scatter`."""
+    width = high - low + 1
+    places = rows.astype(xp.int64) + (width * xp.arange(len(rows))[:, None] - low)
+    is_seen = xp.zeros((len(rows), width), dtype=xp.int32)
+    is_seen.ravel()[places] = 1
+    return (is_seen.cumsum(axis=1, dtype=xp.int32) - 1).ravel()[places]
+
+
+def _can_scatter(xp: Namespace, values: Array) -> bool:
+    """Whether arrays can be written through an index, which the array API leaves out."""
+    return hasattr(xp, "put") and hasattr(values, "flags")
+
+
+def _binned(setting: Setting, columns: Columns, bins: int) -> Array:
+    """The bin of each number. Categories keep their codes."""
+    xp, backend = setting.xp, setting.backend
+    limits = setting.limits.unreported
+    values = columns.values
+    if (origin := distant_origin(xp, values)) is not None:
+        values = difference(xp, values, origin)
+    cuts = map_rows(backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits)
+    binned = map_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
+    if not any(columns.is_categorical or ()):
+        return binned
+    is_categorical = xp.asarray(columns.is_categorical, device=backend.device)
+    return xp.where(is_categorical, values, xp.astype(binned, values.dtype))
+
+
+def refuse_fractions(setting: Setting, columns: Columns) -> None:
+    xp = setting.xp
+    if "float" not in dtype_name(columns.values):
+        return
+    names = []
+    for block in loaded_blocks(setting, columns, _BYTES_PER_VALUE):
+        is_fractional = (block.values != xp.round(block.values)) & ~xp.isnan(block.values)
+        if setting.backend.is_true(xp.any(is_fractional)):
+            names += [block.names[int(k)] for k in xp.nonzero(xp.any(is_fractional, axis=0))[0]]
+        if len(names) > MAX_LISTED:
+            break
+    if names:
+        raise ValueError(
+            f"{columns.argument} has fractional values in {listed('column', names)}, which are not labels: "
+            "give bins, such as bins=10"
+        )
+
+
+def value_range(backend: Backend, values: Array) -> float:
+    """The greatest value less the least. It is inf if that cannot be told, and NaN if a value is."""
+    if not backend.can_read_values or 0 in values.shape:
+        return math.inf
+    low, high = (values.min(), values.max()) if is_sparse(values) else (backend.xp.min(values), backend.xp.max(values))
+    return float(high) - float(low) if abs(float(low)) < _MAX_EXACT_OFFSET else math.inf
+
+
+def _codes_of(setting: Setting, values: Array) -> Codes:
+    """For whole numbers, none of which is missing."""
+    xp, backend = setting.xp, setting.backend
+    limits = setting.limits.unreported
+    n = values.shape[0]
+    extent = value_range(backend, values)
+    if extent < MAX_INT8_LEVELS:
+        low = xp.min(values)
+        codes = map_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
+        return Codes(backend.transposed(codes), int(extent) + 1)
+    rank = partial(dense_codes, backend)
+    if extent < n and "float" not in dtype_name(values) and _can_scatter(xp, values):
+        low = int(xp.min(values))
+        rank = partial(_codes_by_table, xp, low, low + int(extent))
+    codes = map_rows(backend, rank, backend.transposed(values), limits)
+    return Codes(codes, int(xp.max(codes)) + 1 if backend.can_read_values else n)  # it sets the shapes of tables
+
+
+def _note_doubtful_labels(setting: Setting, columns: Columns, codes: Codes) -> None:
+    """Record the columns of numbers in which most values are distinct."""
+    xp = setting.xp
+    if setting.doubtful_labels is None or codes.sample_count < _LARGE_SAMPLE or 2 * codes.levels <= _LARGE_SAMPLE:
+        return
+    present = xp.count_nonzero(codes.values >= 0, axis=1)
+    is_large = present >= _LARGE_SAMPLE
+    if not setting.backend.is_true(xp.any(is_large & (present < 2 * codes.levels))):
+        return
+    ordered = xp.sort(codes.values, axis=1, stable=False)
+    distinct_counts = xp.count_nonzero(run_starts(xp, ordered) & (ordered >= 0), axis=1)
+    for k in map(int, xp.nonzero(is_large & (present < 2 * distinct_counts))[0]):
+        if not (columns.is_categorical and columns.is_categorical[k]):
+            setting.doubtful_labels.setdefault(columns.argument, {})[columns.offset + k] = columns.names[k]
+
+
+def _encode_block(setting: Setting, columns: Columns, bins: int | None) -> Codes:
+    xp, backend = setting.xp, setting.backend
+    values = columns.values
+    is_missing = None
+    if may_have_nan(backend, values):
+        # Under `jit`, fractions cannot be refused, and so count as missing.
+        is_missing = values != xp.round(values) if bins is None else xp.isnan(values)
+    if bins is not None and not all(columns.is_categorical or [False]):
+        values = _binned(setting, columns, bins)
+    if is_missing is None:
+        codes = _codes_of(setting, values)
+    else:
+        codes = _codes_of(setting, xp.where(is_missing, xp.zeros_like(values[:1, :]), values))
+        codes = codes._replace(values=xp.where(is_missing.mT, -xp.ones_like(codes.values[:, :1]), codes.values))
+    if bins is None:
+        _note_doubtful_labels(setting, columns, codes)
+    return codes
 
 
 def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
-    xp, backend, values = setting.xp, setting.backend, columns.values
-    floats, limits = "float" in dtype_name(values), setting.limits.unreported
-    missing: Array = xp.isnan(values) if floats else None
-    if bins is not None and not (columns.is_categorical and all(columns.is_categorical)):
-        values = values if (origin := distant_origin(xp, values)) is None else difference(xp, values, origin)
-        cuts = map_rows(backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits)
-        binned = map_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
-        if columns.is_categorical and any(columns.is_categorical):
-            binned = xp.where(
-                xp.asarray(columns.is_categorical, device=backend.device), values, xp.astype(binned, values.dtype)
-            )
-        values = binned
-    elif (
-        floats
-        and backend.can_read_values
-        and bool(xp.any(fractional := xp.any((values != xp.round(values)) & ~missing, axis=0)))
-    ):
-        named = columns_where(xp, fractional, columns.names)
-        raise ValueError(
-            f"{columns.argument} has fractional values in {named}, which are not labels: give bins, such as bins=10"
-        )
-    elif floats and not backend.can_read_values:
-        missing = values != xp.round(values)
-    gaps = floats and (not backend.can_read_values or bool(xp.any(missing)))
-    if gaps:
-        values = xp.where(missing, xp.zeros_like(values[:1, :]), values)
-    low, high = (xp.min(values), xp.max(values)) if backend.can_read_values and values.shape[1] else (0, math.inf)
-    if 0 <= float(high) - float(low) < _SMALL_RANGE and abs(float(low)) < 2**52:
-        codes = map_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
-        codes, levels = backend.transposed(codes), int(float(high) - float(low)) + 1
-    else:
-        rank = partial(dense_codes, backend)
-        if (
-            backend.run_loop is not None
-            and not floats
-            and float(high) - float(low) < values.shape[0]
-            and abs(float(low)) < 2**52
-        ):
-            rank = partial(_codes_by_table, xp, int(low), int(high))
-        codes = map_rows(backend, rank, backend.transposed(values), limits)
-        levels = int(xp.max(codes)) + 1 if backend.can_read_values and values.shape[1] else values.shape[0]
-    return Codes(xp.where(missing.mT, -xp.ones_like(codes[:, :1]), codes) if gaps else codes, levels)
+    """Labels keep which values are equal. With `bins`, numbers are first cut into bins of equal frequency."""
+    if bins is None:
+        refuse_fractions(setting, columns)
+    blocks = [_encode_block(setting, block, bins) for block in loaded_blocks(setting, columns, _BYTES_PER_VALUE)]
+    if len(blocks) == 1:
+        return blocks[0]
+    return Codes(setting.xp.concat([block.values for block in blocks]), max(block.levels for block in blocks))

@@ -1,10 +1,10 @@
-"""Labels as codes, and the one statistic of their joint counts that every entropy needs."""
+"""The one statistic of joint counts that every entropy needs, by four methods that give the same sums."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,25 @@ from gpuprox._compiler.graph import X, Y, node
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Matrix
 from gpuprox._compiler.trace import Symbol, Symbolic
+from gpuprox._inputs.limits import Share
 from gpuprox._numerics import bits
-from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.ranks import Sorted, run_bounds, run_starts
-from gpuprox._ranges import blocks_of
+from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
+from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace
 from gpuprox.association import _counting_loops as loops
 from gpuprox.association._codes import Codes
 from gpuprox.association._variables import Setting
 
-_MOST_PACKED_CELLS = 600  # of a joint table, beyond which counting points is quicker than counting bits
-_FEWEST_COUNTED_PAIRS = 64
+_MAX_POPCOUNT_CELLS = 600  # of a joint table, beyond which counting points is quicker than counting bits
+_MAX_HISTOGRAM_PAIRS = 63  # each takes several calls
+_MAX_HISTOGRAM_CELLS_PER_SAMPLE = 4
+_SORT_BYTES_PER_VALUE = 64
+_BYTES_PER_CELL = 16  # of a tile's joint tables: its term, and a share of the sums
+_VALUES_PER_JOB = 2**23
+_VALUES_PER_LOOP = 2**30  # between reports of progress
+_WORK_PER_VALUE = 8
+_FIXED_POINT_BITS = 58  # which leaves room to add a few sums
 
 
 def x_log_x(xp: Namespace, x: Array) -> Array:
@@ -32,32 +40,22 @@ def x_log_x(xp: Namespace, x: Array) -> Array:
 
 def fixed_point_table(n: int) -> tuple[np.ndarray, float]:
     """m·log m for m up to n, as integers, and their unit. Integer sums are exact, and their minima vectorise."""
-    unit = 2.0 ** (math.ceil(math.log2(n * math.log(n + 1) + 1)) - 58)
+    unit = 2.0 ** (math.ceil(math.log2(n * math.log(n + 1) + 1)) - _FIXED_POINT_BITS)
     return np.rint(x_log_x(np, np.arange(n + 1.0)) / unit).astype(np.int64), unit
 
 
 def joint_sums(setting: Setting, x: Codes, y: Codes) -> Array:
     """Σ c·log c over the joint counts of each pair, on the rows that both have."""
-    backend, pairs = setting.backend, x.values.shape[0] * y.values.shape[0]
-    if backend.run_loop is not None and x.levels * y.levels <= _MOST_PACKED_CELLS and pairs:
+    pairs = x.count * y.count
+    cells = x.levels * y.levels
+    if cells <= _MAX_POPCOUNT_CELLS and _can_count_bits(setting, x, y):
         return _by_popcount(setting, x, y)
-    if backend.run_loop is not None and pairs < _FEWEST_COUNTED_PAIRS and x.levels * y.levels <= 4 * x.values.shape[1]:
+    is_small = pairs <= _MAX_HISTOGRAM_PAIRS and cells <= _MAX_HISTOGRAM_CELLS_PER_SAMPLE * x.sample_count
+    if is_small and _can_use_histograms(setting):
         return _by_histogram(setting, x, y)
-    if pairs >= backend.tuning.min_counted_pairs:
+    if pairs >= setting.backend.tuning.min_counted_pairs:
         return _by_counting(setting, x, y)
-    return _by_sorting(setting, x, y)
-
-
-def _by_histogram(setting: Setting, x: Codes, y: Codes) -> Array:
-    """For a few pairs, whose tables are no larger than their columns."""
-    xp = setting.xp
-
-    def sums(a: Array, b: Array) -> Array:
-        cells = a.astype(xp.int64) if y.levels == 1 else a.astype(xp.int64) * y.levels + b
-        counts = xp.bincount(xp.where((a | b) < 0, 0, cells + 1))[1:]
-        return x_log_x(xp, counts[counts > 0].astype(xp.float64)).sum()
-
-    return xp.stack([xp.stack([sums(a, b) for b in y.values]) for a in x.values])
+    return _by_sorting(setting, x, y, setting.xp.log)
 
 
 def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
@@ -65,26 +63,45 @@ def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
     return setting.xp.round(_by_sorting(setting, x, y, lambda counts: 1 / counts))
 
 
-def _by_sorting(setting: Setting, x: Codes, y: Codes, of_count: Any = None) -> Array:
-    """Sum over the points a function of their cell's count: by default its logarithm."""
-    xp, backend, (p, n), q = setting.xp, setting.backend, x.values.shape, y.values.shape[0]
+def _can_use_histograms(setting: Setting) -> bool:
+    """`bincount` is not in the array API, and the length of its result depends on the values."""
+    return setting.backend.can_read_values and hasattr(setting.xp, "bincount")
+
+
+def _by_histogram(setting: Setting, x: Codes, y: Codes) -> Array:
+    """For a few pairs, whose tables are no larger than their columns."""
+    xp = setting.xp
+
+    def sums(a: Array, b: Array) -> Array:
+        cells = xp.astype(a, setting.backend.index_dtype)
+        if y.levels > 1:
+            cells = cells * y.levels + b
+        counts = xp.bincount(xp.where((a | b) < 0, 0, cells + 1))[1:]
+        return xp.sum(x_log_x(xp, xp.astype(counts[counts > 0], setting.widest_float)))
+
+    setting.limits.report(x.count * y.count)
+    return xp.stack([xp.stack([sums(a, b) for b in y.values]) for a in x.values])
+
+
+def _by_sorting(setting: Setting, x: Codes, y: Codes, term: Callable[[Array], Array]) -> Array:
+    """Sum over the samples a term of their cell's count."""
+    xp, backend = setting.xp, setting.backend
+    if x.levels * y.levels > xp.iinfo(backend.index_dtype).max:
+        raise ValueError(f"{x.levels} by {y.levels} levels are too many for this library's integers: give bins")
 
     def sums(start: int, stop: int) -> Array:
         pairs = backend.arange(start, stop)
-        a, b = (
-            xp.astype(xp.take(c.values, k, axis=0), backend.index_dtype) for c, k in ((x, pairs // q), (y, pairs % q))
-        )
+        a = xp.astype(xp.take(x.values, pairs // y.count, axis=0), backend.index_dtype)
+        b = xp.astype(xp.take(y.values, pairs % y.count, axis=0), backend.index_dtype)
         cells = xp.sort(xp.where((a < 0) | (b < 0), -1, a * y.levels + b), axis=-1, stable=False)
         first, end = run_bounds(backend, run_starts(xp, cells))
+        terms = term(xp.astype(end - first, setting.widest_float))
         setting.limits.report(stop - start)
-        return xp.sum(
-            xp.where(cells < 0, 0.0, (of_count or xp.log)(xp.astype(end - first, setting.widest_float))), axis=-1
-        )
+        return xp.sum(xp.where(cells < 0, 0.0, terms), axis=-1)
 
-    if x.levels * y.levels > xp.iinfo(backend.index_dtype).max:
-        raise ValueError(f"{x.levels} by {y.levels} levels are too many for this library's integers: give bins")
-    parts = [sums(*span) for span in blocks_of(p * q, setting.limits.memory / 128 / n)]
-    return xp.reshape(xp.concat(parts or [xp.zeros(0, dtype=setting.widest_float, device=backend.device)]), (p, q))
+    max_pairs = setting.limits.bytes_for(Share.SCRATCH) / (_SORT_BYTES_PER_VALUE * x.sample_count)
+    blocks = [sums(*block) for block in blocks_of(x.count * y.count, max_pairs)]
+    return xp.reshape(xp.concat(blocks), (x.count, y.count))
 
 
 @cache
@@ -92,51 +109,76 @@ def _common_bits_log() -> Program:
     return Program((x_log_x(Symbolic("float64"), Symbol(node("common_bits", X, Y))).node,), "float64", "int64")
 
 
+def _can_count_bits(setting: Setting, x: Codes, y: Codes) -> bool:
+    indicators = x.count * x.levels + (0 if y is x else y.count * y.levels)
+    has_room = indicators * x.sample_count / 8 <= setting.limits.bytes_for(Share.SCRATCH)
+    return has_room and setting.backend.supports("common_bits")
+
+
+def _indicators(setting: Setting, codes: Codes) -> Array:
+    """A bit for each sample, of shape (levels, variables, words)."""
+    xp, backend = setting.xp, setting.backend
+    levels = xp.arange(codes.levels, dtype=codes.values.dtype)[:, None, None]
+    blocks = blocks_of(codes.count, backend.tuning.block_numbers * 8 / (codes.levels * codes.sample_count))
+
+    def packed(rows: Array) -> Array:
+        level_blocks = blocks_of(codes.levels, backend.tuning.block_numbers * 8 / rows.size)
+        words = (bits.packed_words(xp, rows == levels[start:stop], "int64") for start, stop in level_blocks)
+        return backend.concat_blocks(words, codes.levels, -3)
+
+    return backend.map_blocks(packed, codes.values, blocks, setting.limits.unreported)
+
+
 def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
     """A joint count is the number of bits that the indicators of two levels share."""
-    xp, backend, limits = setting.xp, setting.backend, setting.limits.unreported
+    xp, backend = setting.xp, setting.backend
+    x_indicators = _indicators(setting, x)
+    y_indicators = x_indicators if y is x else _indicators(setting, y)
 
-    def indicators(codes: Codes) -> Array:
-        """Of shape (levels, variables, words)."""
-        levels = xp.arange(codes.levels, dtype=codes.values.dtype)[:, None, None]
-        return map_rows(backend, lambda rows: bits.packed_words(xp, rows == levels, "int64"), codes.values, limits)
+    def as_rows(indicators: Array, block: Block) -> Rows:
+        return Rows(xp.ascontiguousarray(indicators[:, slice(*block)]).reshape(-1, indicators.shape[-1]))
 
-    of_x = indicators(x)
-    of_y = of_x if y is x else indicators(y)
-    out = xp.empty((x.values.shape[0], y.values.shape[0]), dtype=xp.float64)
-    side = math.sqrt(backend.block_bytes(limits) / 8 / (x.levels * y.levels))
-    for top, bottom in blocks_of(out.shape[0], side):
-        for left, right in blocks_of(out.shape[1], side):
-            if y is x and left < top:
-                out[top:bottom, left:right] = out[left:right, top:bottom].T
-                continue
-            a, b = (
-                Rows(xp.ascontiguousarray(part).reshape(-1, part.shape[-1]))
-                for part in (of_x[:, top:bottom], of_y[:, left:right])
-            )
-            cells = backend.run(
-                Job(_common_bits_log(), a, b, limits=limits, is_symmetric=y is x and top == left), Matrix()
-            )
-            cells = cells.reshape(x.levels, -1).sum(axis=0)
-            out[top:bottom, left:right] = cells.reshape(bottom - top, y.levels, right - left).sum(axis=1)
-        setting.limits.report((bottom - top) * out.shape[1])
-    return out
+    def fill(tile: Tile) -> FilledTile:
+        a = as_rows(x_indicators, tile.rows)
+        b = a if tile.is_diagonal else as_rows(y_indicators, tile.columns)
+        job = Job(_common_bits_log(), a, b, limits=setting.limits.unreported, is_symmetric=tile.is_diagonal)
+        over_x_levels = backend.run(job, Matrix()).reshape(x.levels, -1).sum(axis=0)
+        setting.limits.report(tile.size * (1 + tile.is_mirrored))
+        return FilledTile(tile, over_x_levels.reshape(a.count // x.levels, y.levels, -1).sum(axis=1))
+
+    side = math.sqrt(backend.block_bytes(setting.limits) / (_BYTES_PER_CELL * x.levels * y.levels))
+    tiles = tiles_of(blocks_of(x.count, side), blocks_of(y.count, side), upper_only=y is x)
+    return assemble(backend, (x.count, y.count), map(fill, tiles))
 
 
 def _by_counting(setting: Setting, x: Codes, y: Codes) -> Array:
-    (p, n), q, backend = x.values.shape, y.values.shape[0], setting.backend
+    """By a loop, on a backend whose arrays are NumPy's."""
+    backend = setting.backend
+    run_loop = backend.run_loop
+    assert run_loop
+    n = x.sample_count
     table, unit = fixed_point_table(n)
-    codes, sums = np.ascontiguousarray(y.values, np.int32), np.zeros((p, q), np.int64)
-    for top, bottom in blocks_of(p, min(setting.limits.memory / 128 / n, 2**30 / (n * q))):
-        order, _, ends = Sorted.of(backend, x(top, bottom).values)
-        present = np.count_nonzero(x(top, bottom).values >= 0, axis=1)
-        jobs = [
-            (i - top, max(left, i * (y is x)), right, i * q, 8 * n * max(0, right - max(left, i * (y is x))) + 1)
-            for i in range(top, bottom)
-            for left, right in blocks_of(q, 2**23 / n)
-        ]
-        arguments = order.astype(np.int32), ends.astype(np.int32), present, codes, np.diff(table), n, sums
-        assert backend.run_loop
-        backend.run_loop(loops.joint_sums, np.array(jobs), y.levels + 1, arguments, setting.limits)
-        setting.limits.report((bottom - top) * q)
-    return (np.maximum(sums, sums.T) if y is x else sums) * unit
+    steps = np.diff(table)
+    y_codes = backend.contiguous(y.values, "int32")
+
+    def fill(tile: Tile) -> FilledTile:
+        x_codes = x.values[slice(*tile.rows)]
+        left, right = tile.columns
+        order, _, ends = Sorted.of(backend, x_codes)
+        present = np.count_nonzero(x_codes >= 0, axis=1)
+        sums = np.zeros((len(x_codes), right - left), np.int64)
+        jobs = []
+        for i in range(len(x_codes)):
+            first = i if tile.is_diagonal else 0
+            for start, stop in blocks_of(right - left - first, _VALUES_PER_JOB / n):
+                work = _WORK_PER_VALUE * n * (stop - start)
+                jobs.append(loops.CountingJob(i, first + start, first + stop, i * (right - left), work))
+        arguments = order.astype(np.int32), ends.astype(np.int32), present, y_codes[left:right], steps, n, sums
+        run_loop(loops.joint_sums, np.array(jobs), y.levels + 1, arguments, setting.limits.unreported)
+        setting.limits.report(tile.size * (1 + tile.is_mirrored))
+        return FilledTile(tile, (np.maximum(sums, sums.T) if tile.is_diagonal else sums) * unit)
+
+    max_sorted = setting.limits.bytes_for(Share.SCRATCH) / (_SORT_BYTES_PER_VALUE * n)
+    x_blocks = blocks_of(x.count, min(max_sorted, _VALUES_PER_LOOP / (n * y.count)))
+    tiles = tiles_of(x_blocks, [(0, y.count)], upper_only=y is x)
+    return assemble(backend, (x.count, y.count), map(fill, tiles))

@@ -11,9 +11,12 @@ from array_api_compat import array_namespace
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
+from gpuprox._inputs.arrays import is_dask, is_sparse
 from gpuprox._inputs.conversion import as_array
-from gpuprox._inputs.limits import Limits
+from gpuprox._inputs.limits import Limits, Share
+from gpuprox._messages import warn
 from gpuprox._numerics.dask import (
+    DelayedBlock,
     as_lazy_array,
     as_matrix,
     delayed_blocks,
@@ -23,59 +26,107 @@ from gpuprox._numerics.dask import (
     task,
 )
 from gpuprox._numerics.moments import Moments, column_moments
+from gpuprox._results import to_host
 from gpuprox._types import Array, result_dtype
-from gpuprox.association._products import from_products, standardized_product, warn_of_constants
-from gpuprox.association._variables import Columns, Statistic, computed
+from gpuprox.association._products import from_products, standardized_product
+from gpuprox.association._undefined import constant_columns_message
+from gpuprox.association._variables import Columns, MatrixFunction, compute_matrix
+
+_MAX_UNSPLIT_BYTES = 2**27  # Dask's own default for a chunk
+
+
+def _as_matrix(columns: Columns, whole_axis: int) -> Any:
+    values = columns.values
+    if not is_dask(values) and is_sparse(values):
+        values = da.from_array(values.tocsr(), chunks=values.shape, asarray=False)
+    return as_matrix(values, columns.argument, whole_axis)
 
 
 @on_data_device
-def _block(
-    statistic: Statistic, x: Columns, y: Columns | None, nan_policy: str, limits: Limits, a: Array, b: Array
+def _tile(
+    function: MatrixFunction,
+    x: Columns,
+    y: Columns | None,
+    nan_policy: str,
+    limits: Limits,
+    x_values: Array,
+    y_values: Array,
 ) -> Array:
-    x, b = x._replace(values=as_array(a, "X")), as_array(b, "Y")
-    return computed(statistic, x, x if y is None else y._replace(values=b), nan_policy, limits)
+    """On the diagonal, y is None."""
+    x = x._replace(values=as_array(x_values, "X"))
+    y = x if y is None else y._replace(values=as_array(y_values, "Y"))
+    return compute_matrix(function, x, y, nan_policy, limits)
 
 
-def by_column_blocks(statistic: Statistic, variables: Any) -> Array:
+def _whole_columns(columns: Columns) -> Any:
+    matrix = _as_matrix(columns, 0)
+    return matrix.rechunk({1: "auto"}) if matrix.nbytes > _MAX_UNSPLIT_BYTES else matrix
+
+
+def by_column_blocks(function: MatrixFunction, x: Columns, y: Columns, nan_policy: str, limits: Limits) -> Array:
     """Each task holds all the rows of some columns."""
-    x, y = variables.x, variables.y
-    left, right = (
-        as_matrix(c.values, c.argument, 0).rechunk({1: "auto"} if c.values.nbytes > 2**27 else {}) for c in (x, y)
-    )
-    xs, ys, real = delayed_blocks(left, 1), delayed_blocks(right, 1), result_dtype((left, right))
-    limits = limits_per_task(variables.limits, len(xs) * len(ys))
+    x_matrix = _whole_columns(x)
+    y_matrix = x_matrix if y is x else _whole_columns(y)
+    x_blocks = delayed_blocks(x_matrix, 1)
+    y_blocks = delayed_blocks(y_matrix, 1)
+    dtype = result_dtype((x_matrix, y_matrix))
+    limits = limits_per_task(limits, len(x_blocks) * len(y_blocks))
 
-    def block(i: tuple[int, int, Any], j: tuple[int, int, Any]) -> Any:
-        own, other = (c(*span[:2])._replace(values=None, table=None) for c, span in ((x, i), (y, j)))
-        work = partial(_block, statistic, own, None if y is x and i[0] == j[0] else other, variables.nan_policy, limits)
-        return as_lazy_array(task(work)(i[2], j[2]), (i[1] - i[0], j[1] - j[0]), real, left)
+    def without_values(columns: Columns, matrix: Any, block: DelayedBlock) -> Columns:
+        return columns._replace(values=matrix)(block.start, block.stop)._replace(values=None, table=None)
 
-    return da.block([[block(i, j) for j in ys] for i in xs])
+    def lazy_tile(rows: DelayedBlock, columns: DelayedBlock) -> Any:
+        is_diagonal = y is x and rows.start == columns.start
+        others = None if is_diagonal else without_values(y, y_matrix, columns)
+        work = partial(_tile, function, without_values(x, x_matrix, rows), others, nan_policy, limits)
+        shape = (rows.stop - rows.start, columns.stop - columns.start)
+        return as_lazy_array(task(work)(rows.value, columns.value), shape, dtype, x_matrix)
+
+    return da.block([[lazy_tile(rows, columns) for columns in y_blocks] for rows in x_blocks])
+
+
+def _sliceable(block: Array, argument: str) -> Array:
+    return block.tocsr() if is_sparse(block) else as_array(block, argument)
 
 
 @on_data_device
-def _product(own: bool, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
-    x, y = as_array(x, "X"), as_array(y, "Y")
+def _product(is_symmetric: bool, room: float, x: Array, y: Array, x_moments: Moments, y_moments: Moments) -> Array:
+    x = _sliceable(x, "X")
+    y = x if is_symmetric else _sliceable(y, "Y")
     with np.errstate(all="ignore"):
-        return standardized_product(choose_route({"X": x}).backend, x, x if own else y, of_x, of_y)
+        return standardized_product(choose_route({"X": x}).backend, x, y, x_moments, y_moments, room)
+
+
+def _warn_of_constants(moments: dict[str, Moments]) -> None:
+    masks = {argument: to_host(one.unit * one.scatter == 0) for argument, one in moments.items()}
+    sides = [(argument, range(mask.shape[-1]), mask) for argument, mask in masks.items()]
+    if message := constant_columns_message("correlation", sides):
+        warn(message)
 
 
 @on_data_device
-def _finish(real: str, own: bool, scaled: bool, products: Array, of_x: Moments, of_y: Moments) -> Array:
-    xp = array_namespace(products)
-    if scaled:
-        sides = {"X": of_x} if own else {"X": of_x, "Y": of_y}
-        warn_of_constants(xp, [(moments, range(moments.mean.shape[-1]), name) for name, moments in sides.items()])
+def _finish(
+    dtype: str, is_symmetric: bool, is_correlation: bool, products: Array, x_moments: Moments, y_moments: Moments
+) -> Array:
+    if is_symmetric:
+        y_moments = x_moments
+    if is_correlation:
+        _warn_of_constants({"X": x_moments} if is_symmetric else {"X": x_moments, "Y": y_moments})
     with np.errstate(all="ignore"):
-        return from_products(xp, products, of_x, of_x if own else of_y, scaled).astype(real)
+        return from_products(array_namespace(products), products, x_moments, y_moments, is_correlation).astype(dtype)
 
 
-def by_row_blocks(variables: Any, scaled: bool) -> Array:
+def by_row_blocks(x: Columns, y: Columns, is_correlation: bool, limits: Limits) -> Array:
     """Covariance or Pearson's correlation in two passes, with no task holding more than one block of rows."""
-    own, x = variables.y is variables.x, as_matrix(variables.x.values, "X", 1)
-    y = x if own else as_matrix(variables.y.values, "Y", 1).rechunk({0: x.chunks[0]})
-    xs, ys, real = *(delayed_blocks(array, 0) for array in (x, y)), result_dtype((x, y))
-    of_x, of_y = (delayed_summary(column_moments, blocks) for blocks in (xs, ys))
-    moments = of_x, of_x if own else of_y
-    products = delayed_sum([task(_product)(own, a.value, b.value, *moments) for a, b in zip(xs, ys)])
-    return as_lazy_array(task(_finish)(real, own, scaled, products, *moments), (x.shape[1], y.shape[1]), real, x)
+    is_symmetric = y is x
+    x_matrix = _as_matrix(x, 1)
+    y_matrix = x_matrix if is_symmetric else _as_matrix(y, 1).rechunk({0: x_matrix.chunks[0]})
+    x_blocks = delayed_blocks(x_matrix, 0)
+    y_blocks = delayed_blocks(y_matrix, 0)
+    x_moments = delayed_summary(column_moments, x_blocks)
+    y_moments = x_moments if is_symmetric else delayed_summary(column_moments, y_blocks)
+    product = partial(task(_product), is_symmetric, limits.bytes_for(Share.SCRATCH))
+    products = delayed_sum([product(a.value, b.value, x_moments, y_moments) for a, b in zip(x_blocks, y_blocks)])
+    dtype = result_dtype((x_matrix, y_matrix))
+    result = task(_finish)(dtype, is_symmetric, is_correlation, products, x_moments, y_moments)
+    return as_lazy_array(result, (x.count, y.count), dtype, x_matrix)

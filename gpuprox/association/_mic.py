@@ -6,22 +6,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Unpack
+from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._numerics.ranks import Sorted
-from gpuprox._ranges import blocks_of
+from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
+from gpuprox._ranges import Block
 from gpuprox._results import to_host
 from gpuprox._types import Array
-from gpuprox.association._call import Variables
-from gpuprox.association._grids import FEWEST_POINTS, Parameters, Search
-from gpuprox.association._variables import Columns, Setting, Statistic, enter, has_nan
+from gpuprox.association._call import ColumnCall
+from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters
+from gpuprox.association._statistic import Plan, Statistic
+from gpuprox.association._undefined import Requirements
+from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, may_have_nan, running
 
 Estimator = Literal["approx", "e"]
-_ALL = ("mic", "mas", "mev", "mcn", "tic")
+_ALL_STATISTICS = ("mic", "mas", "mev", "mcn", "tic")
+_BYTES_PER_VALUE = 64  # transposed, sorted, and copied for the loops
+_BYTES_PER_GRID = 48  # of a pair: its score in both directions, and the copies that choose between them
 
 
 @dataclass(frozen=True)
@@ -45,82 +50,113 @@ class Mine:
     y_edges: Array | None = None
 
 
-def _complete(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Array, y: Array) -> Array:
-    """The statistics of variables as rows, as (statistic, variable of x, variable of y)."""
-    backend, search = setting.backend, Search(setting, parameters, x.shape[1])
-    side = search.block_side()
-    of_x = [Sorted.of(backend, x[start:stop, :]) for start, stop in blocks_of(x.shape[0], side)]
-    breadth = min(side * side / min(side, x.shape[0]), setting.limits.memory / 256 / x.shape[1])
-    of_y = of_x if y is x else [Sorted.of(backend, y[start:stop, :]) for start, stop in blocks_of(y.shape[0], breadth)]
-    mirrored: dict[tuple[int, int], Array] = {}
+class _Groups(NamedTuple):
+    """Variables, grouped by which samples they have. Each group is a block of `order`."""
 
-    def block(i: int, j: int) -> Array:
-        if (i, j) in mirrored:
-            return mirrored.pop((i, j))
-        x_equal, y_equal = search.directions(of_x[i], of_y[j])
-        result = search.statistics(search.matrices(x_equal, y_equal), wanted)
-        if y is x and i < j:
-            other = search.matrices(y_equal, x_equal) if parameters.estimator == "e" else None
-            mirrored[j, i] = result.mT if other is None else search.statistics(other, wanted)
-        setting.limits.report(math.prod(result.shape[1:]) * (1 + (y is x and i < j)))
-        return result
+    order: np.ndarray
+    is_present: dict[Block, np.ndarray]
 
-    bands = (backend.concat_blocks((block(i, j) for j in range(len(of_y))), y.shape[0], -1) for i in range(len(of_x)))
-    return backend.concat_blocks(bands, x.shape[0], -2)
+    @staticmethod
+    def of(setting: Setting, rows: Array) -> _Groups:
+        is_present = ~to_host(setting.xp.isnan(rows))
+        members: dict[bytes, list[int]] = {}
+        for k, mask in enumerate(is_present):
+            members.setdefault(mask.tobytes(), []).append(k)
+        order: list[int] = []
+        masks = {}
+        for group in members.values():
+            masks[len(order), len(order) + len(group)] = is_present[group[0]]
+            order += group
+        return _Groups(np.array(order), masks)
 
 
-def _by_pattern(xp: Any, rows: Array) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The variables that share each pattern of gaps, and the samples that they have."""
-    patterns, which = np.unique(~to_host(xp.isnan(rows)), axis=0, return_inverse=True)
-    return [(np.flatnonzero(which == k), pattern) for k, pattern in enumerate(patterns)]
+class GridStatistics(Statistic):
+    """One statistic of the characteristic matrix, given by name, or several, stacked along a first axis."""
 
+    requirements = Requirements("MIC", MIN_POINTS)
 
-def _with_gaps(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Array, y: Array) -> Array:
-    """The grids depend on the number of samples, so pairs are searched together only if they have the same gaps."""
-    xp, backend = setting.xp, setting.backend
+    def __init__(self, parameters: Parameters, wanted: str | Sequence[str]) -> None:
+        self.parameters = parameters
+        self.is_symmetric = parameters.estimator == "approx"
+        self._is_stacked = not isinstance(wanted, str)
+        self._wanted = [wanted] if isinstance(wanted, str) else wanted
 
-    def index(places: np.ndarray) -> Array:
-        return xp.asarray(places, dtype=backend.index_dtype, device=backend.device)
+    def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
+        if not has_rows_to_omit(setting, x, y):
+            search = partial(self._propagating, GridSearch(setting, self.parameters, x.row_count))
+        elif setting.backend.can_read_values:
+            search = partial(self._on_shared_samples, setting)
+        else:
+            raise TypeError("MIC with nan_policy='omit' cannot run under jit, since its grids depend on the gaps")
 
-    def block(i: int, j: int) -> Array:
-        (these, has_x), (those, has_y) = of_x[i], of_y[j]
-        if len(samples := np.flatnonzero(has_x & has_y)) < FEWEST_POINTS:
-            return xp.full(
-                (len(wanted), len(these), len(those)), math.nan, dtype=setting.widest_float, device=backend.device
-            )
-        a, b = (
-            xp.take(xp.take(rows, index(own), axis=0), index(samples), axis=1) for rows, own in ((x, these), (y, those))
-        )
-        return _complete(parameters, wanted, setting, a, a if y is x and i == j else b)
+        def prepare(columns: Columns) -> Array:
+            return setting.backend.transposed(columns.loaded(setting.xp).values)
 
-    of_x, of_y, done = _by_pattern(xp, x), _by_pattern(xp, y), {}  # type: ignore[var-annotated]
-    for i, j in np.ndindex(len(of_x), len(of_y)):
-        done[i, j] = done[j, i].mT if y is x and j < i and parameters.estimator == "approx" else block(i, j)
-    result = xp.concat([xp.concat([done[i, j] for j in range(len(of_y))], axis=2) for i in range(len(of_x))], axis=1)
-    for axis, groups in ((1, of_x), (2, of_y)):
-        result = xp.take(result, index(np.argsort(np.concatenate([own for own, _ in groups]))), axis=axis)
-    return result
+        def unstacked(values: Array) -> Array:
+            return values if self._is_stacked else values[0, ...]
 
+        def measure(a: Array, b: Array) -> Array:
+            return unstacked(search(a, b, both_ways=False)[0, ...])
 
-def _statistics(parameters: Parameters, wanted: Sequence[str], setting: Setting, x: Columns, y: Columns) -> Array:
-    xp, backend = setting.xp, setting.backend
-    a, gaps = backend.transposed(x.values), (has_nan(xp, x.values), has_nan(xp, y.values))
-    b = a if y is x else backend.transposed(y.values)
-    if backend.can_read_values and not any(bool(xp.any(flags)) for flags in gaps):
-        return _complete(parameters, wanted, setting, a, b)
-    if not setting.omits_missing:
-        return xp.where(gaps[0][:, None] | gaps[1], math.nan, _complete(parameters, wanted, setting, a, b))
-    if not backend.can_read_values:
-        raise TypeError("MIC with nan_policy='omit' cannot run under jit, since its grids depend on the gaps")
-    return _with_gaps(parameters, wanted, setting, a, b)
+        def measure_both_ways(a: Array, b: Array) -> tuple[Array, Array]:
+            values = search(a, b, both_ways=True)
+            return unstacked(values[0, ...]), unstacked(values[1, ...]).mT
 
+        column_bytes = _BYTES_PER_VALUE * x.row_count
+        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
+        return Plan(prepare, measure, column_bytes, pair_bytes, None if self.is_symmetric else measure_both_ways)
 
-def _one_statistic(parameters: Parameters, name: str, setting: Setting, x: Columns, y: Columns) -> Array:
-    return _statistics(parameters, [name], setting, x, y)[0, ...]
+    def _complete(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
+        """For variables as rows: (direction, statistic, variable of x, of y). The second direction takes y as its x."""
+        x_sorted = Sorted.of(search.backend, x)
+        y_sorted = x_sorted if y is x else Sorted.of(search.backend, y)
+        x_equal, y_equal = search.directions(x_sorted, y_sorted)
+        directions = [search.statistics(search.matrices(x_equal, y_equal), self._wanted)]
+        if both_ways:
+            directions.append(search.statistics(search.matrices(y_equal, x_equal), self._wanted).mT)
+        search.setting.limits.report(x.shape[0] * y.shape[0])
+        return search.xp.stack(directions)
+
+    def _propagating(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
+        xp = search.xp
+        values = self._complete(search, x, y, both_ways)
+        if not (may_have_nan(search.backend, x) or may_have_nan(search.backend, y)):
+            return values
+        has_nan = xp.any(xp.isnan(x), axis=1)[:, None] | xp.any(xp.isnan(y), axis=1)
+        return xp.where(has_nan, math.nan, values)
+
+    def _on_shared_samples(self, setting: Setting, x: Array, y: Array, both_ways: bool) -> Array:
+        """The grids depend on the number of samples, so only variables with the same ones are searched together."""
+        xp, backend = setting.xp, setting.backend
+        x_groups = _Groups.of(setting, x)
+        y_groups = x_groups if y is x else _Groups.of(setting, y)
+
+        def chosen(rows: Array, variables: np.ndarray, samples: np.ndarray) -> Array:
+            return xp.take(xp.take(rows, setting.indices(variables), axis=0), setting.indices(samples), axis=1)
+
+        def fill(tile: Tile) -> FilledTile:
+            samples = np.flatnonzero(x_groups.is_present[tile.rows] & y_groups.is_present[tile.columns])
+            x_variables = x_groups.order[slice(*tile.rows)]
+            y_variables = y_groups.order[slice(*tile.columns)]
+            if samples.size < MIN_POINTS:
+                shape = (1 + both_ways, len(self._wanted), x_variables.size, y_variables.size)
+                return FilledTile(tile, xp.full(shape, math.nan, dtype=setting.widest_float, device=backend.device))
+            a = chosen(x, x_variables, samples)
+            b = a if tile.is_diagonal else chosen(y, y_variables, samples)
+            search = GridSearch(setting, self.parameters, samples.size)
+            if tile.is_mirrored and not self.is_symmetric:
+                values = self._complete(search, a, b, both_ways=True)
+                return FilledTile(tile, values[:1, ...], values[1:, ...].mT)
+            return FilledTile(tile, self._complete(search, a, b, both_ways))
+
+        tiles = tiles_of(list(x_groups.is_present), list(y_groups.is_present), upper_only=y is x)
+        grouped = assemble(backend, (x.shape[0], y.shape[0]), map(fill, tiles))
+        rows_in_order = xp.take(grouped, setting.indices(np.argsort(x_groups.order)), axis=2)
+        return xp.take(rows_in_order, setting.indices(np.argsort(y_groups.order)), axis=3)
 
 
 def mine_statistic(name: str, *, alpha: float = 0.6, c: float = 15, estimator: str = "approx") -> Statistic:
-    return partial(_one_statistic, Parameters(alpha, c, estimator).checked(), name)
+    return GridStatistics(Parameters(alpha, c, estimator).checked(), name)
 
 
 @on_data_device
@@ -146,9 +182,9 @@ def mic(
     array([1., 1.])
     """
     statistic = mine_statistic("mic", alpha=alpha, c=c, estimator=estimator)
-    variables = Variables(X, Y, nan_policy, resources, "order")
-    variables.need_rows(FEWEST_POINTS, "MIC")
-    return variables.shaped(variables.compute(statistic))
+    call = ColumnCall(X, Y, nan_policy, resources, "order")
+    call.need_rows(MIN_POINTS, "MIC")
+    return call.shaped(call.compute(statistic.result))
 
 
 @on_data_device
@@ -170,32 +206,36 @@ def mine(
     (0.69, array([-0.5,  0.5]))
     """
     parameters = Parameters(alpha, c, estimator).checked()
-    variables = Variables(X, Y, nan_policy, resources, "order")
-    variables.need_rows(FEWEST_POINTS, "MIC")
-    if variables.is_dask:
+    call = ColumnCall(X, Y, nan_policy, resources, "order")
+    call.need_rows(MIN_POINTS, "MIC")
+    if call.is_dask:
         raise TypeError("mine does not take Dask arrays: use mic, or compute them first")
-    if variables.x.is_vector and variables.y.is_vector:
-        setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
-        with setting.backend.scope(setting.limits.threads), np.errstate(all="ignore"):
-            if setting.backend.can_read_values and (fields := _one_pair(parameters, setting, x.values.mT, y.values.mT)):
-                return Mine(*(variables.shaped(field) for field in fields[:5]), *fields[5:])
-    results = variables.compute(partial(_statistics, parameters, _ALL))
-    return Mine(*(variables.shaped(results[k, ...]) for k in range(len(_ALL))))
+    if call.x.is_vector and call.y.is_vector and (result := _one_pair(parameters, call)):
+        return result
+    results = call.compute(GridStatistics(parameters, _ALL_STATISTICS).result, len(_ALL_STATISTICS))
+    return Mine(**{name: call.shaped(results[k, ...]) for k, name in enumerate(_ALL_STATISTICS)})
 
 
-def _one_pair(parameters: Parameters, setting: Setting, x: Array, y: Array) -> list[Array] | None:
-    xp, present = setting.xp, ~(setting.xp.isnan(x) | setting.xp.isnan(y))
-    n = int(xp.count_nonzero(present))
-    if n < FEWEST_POINTS or (n < x.shape[1] and not setting.omits_missing):
+def _one_pair(parameters: Parameters, call: ColumnCall) -> Mine | None:
+    """With the matrix and the best grid. None if the pair has no value, or if their shapes cannot be known."""
+    setting, x_column, y_column = call.to_backend()
+    if not setting.backend.can_read_values:
         return None
-    search = Search(setting, parameters, n)
-    entries, *edges = search.one_pair(x[present][None, :], y[present][None, :])
-    statistics, layout = search.statistics(entries, _ALL), search.layout
-    places = np.full((len(layout.passes),) * 2, len(layout.rows))
-    places[layout.rows - 2, layout.columns - 2] = np.arange(len(layout.rows))
-    padded = xp.concat([entries[:, 0, 0], xp.full_like(entries[:1, 0, 0], math.nan)])
-    matrix = xp.reshape(xp.take(padded, search.constant(places.ravel())), places.shape)
-    scores = [
-        xp.astype(a, getattr(xp, setting.result_dtype)) for a in (*(statistics[k, ...] for k in range(5)), matrix)
-    ]
-    return [setting.route.from_backend(array) for array in (*scores, *edges)]
+    xp = setting.xp
+    from_backend = setting.route.from_backend
+    with running(setting, 1) as setting:
+        x = x_column.loaded(xp).values.mT
+        y = y_column.loaded(xp).values.mT
+        is_shared = ~(xp.isnan(x) | xp.isnan(y))
+        n = int(xp.count_nonzero(is_shared))
+        if n < MIN_POINTS or (n < x.shape[1] and not setting.omits_missing):
+            return None
+        search = GridSearch(setting, parameters, n)
+        entries, x_edges, y_edges = search.one_pair(x[is_shared][None, :], y[is_shared][None, :])
+        statistics = setting.as_result(search.statistics(entries, _ALL_STATISTICS))
+        return Mine(
+            **{name: call.shaped(from_backend(statistics[k, ...])) for k, name in enumerate(_ALL_STATISTICS)},
+            matrix=from_backend(setting.as_result(search.as_square(entries[:, 0, 0]))),
+            x_edges=from_backend(x_edges),
+            y_edges=from_backend(y_edges),
+        )

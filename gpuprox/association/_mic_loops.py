@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,34 @@ from gpuprox._compiler.loops import LANES, ONE, ZERO, first_job, job_step, lane,
 
 UNREACHABLE = np.int64(2**61)  # no cost is near it, and twice it does not wrap
 PAD = 32  # a run of this many minima is whole vectors on any processor
+
+
+class RowJobs(NamedTuple):
+    """The columns of the table of jobs for `label_rows`."""
+
+    variable: np.ndarray
+    bins: np.ndarray
+    place: np.ndarray  # in the result
+    work: np.ndarray
+
+
+class ColumnJobs(NamedTuple):
+    """The columns of the table of jobs for `best_columns`. A job has one row of labels and a block of variables."""
+
+    label_row: np.ndarray
+    bins: np.ndarray
+    max_clumps: np.ndarray
+    max_columns: np.ndarray
+    first_variable: np.ndarray
+    end_variable: np.ndarray
+    result_start: np.ndarray
+    work: np.ndarray
+
+
+ROW_JOB_SIZE = len(RowJobs._fields)
+VARIABLE, ROW_BINS, PLACE, _ = range(ROW_JOB_SIZE)
+COLUMN_JOB_SIZE = len(ColumnJobs._fields)
+LABEL_ROW, BINS, MAX_CLUMPS, MAX_COLUMNS, FIRST_VARIABLE, END_VARIABLE, RESULT_START, _ = range(COLUMN_JOB_SIZE)
 
 
 def equipartition(edges: Any, groups: Any, bins: Any) -> Any:
@@ -28,29 +56,31 @@ def equipartition(edges: Any, groups: Any, bins: Any) -> Any:
 
 
 def label_rows(
-    jobs: Any, count: Any, scratch: Any, room: Any, stop: Any, order: Any, ends: Any, n: Any, labels: Any, made: Any
-) -> None:
-    """Equipartition variables. A job is (variable, bins, place in the result, work)."""
-    edges = offset(scratch, first_job() * room)
-    for job in range(first_job(), count, job_step()):
-        first = jobs[4 * job] * n
-        place = jobs[4 * job + 2]
+    jobs: Any, job_count: Any, scratch: Any, scratch_size: Any, stop: Any,
+    order: Any, ends: Any, n: Any, labels: Any, row_counts: Any,
+) -> None:  # fmt: skip
+    """Equipartition variables: give each point its row, and count the rows."""
+    edges = offset(scratch, first_job() * scratch_size)
+    for number in range(first_job(), job_count, job_step()):
+        job = offset(jobs, ROW_JOB_SIZE * number)
+        first = job[VARIABLE] * n
+        place = job[PLACE]
         if lane() == 0:
             groups = ZERO
             edges[0] = 0
             while edges[groups] < n:
                 edges[groups + 1] = ends[first + edges[groups]]
                 groups += 1
-            made[place] = equipartition(edges, groups, jobs[4 * job + 1])
+            row_counts[place] = equipartition(edges, groups, job[ROW_BINS])
         sync()
-        for row in range(made[place]):
+        for row in range(row_counts[place]):
             for k in range(edges[row] + lane(), edges[row + 1], LANES):
                 labels[place * n + order[first + k]] = row
         sync()
 
 
 def clump(rows: Any, ends: Any, n: Any, edges: Any) -> Any:
-    """Edges between runs of points in one row. Tied points that span several rows are a run by themselves."""
+    """Edges between runs of points in one row. Tied points that lie in several rows are a run by themselves."""
     clumps = ZERO
     previous = -ONE
     k = ZERO
@@ -87,84 +117,95 @@ def tabulate(rows: Any, n: Any, edges: Any, clumps: Any, bins: Any, counts: Any,
             counts[row * pitch + t] = total
 
 
-def column_costs(edges: Any, counts: Any, pitch: Any, bins: Any, table: Any, t: Any, span: Any, cost: Any) -> None:
-    """Points times entropy, for each column from an edge below `span` to edge t. Rows are taken two at a time."""
+def column_costs(
+    edges: Any, counts: Any, pitch: Any, bins: Any, table: Any, t: Any, start_count: Any, cost: Any
+) -> None:
+    """Points times entropy, for each column from one of the first edges to edge t. Rows are taken two at a time."""
     whole = offset(table, edges[t])
     for row in range(ZERO, bins, 2 * ONE):
-        these = offset(counts, row * pitch)
-        those = offset(these, pitch)
-        upper = offset(table, these[t])
-        lower = offset(table, those[t])
+        upper_counts = offset(counts, row * pitch)
+        lower_counts = offset(upper_counts, pitch)
+        upper = offset(table, upper_counts[t])
+        lower = offset(table, lower_counts[t])
         if row == 0:
-            for s in range(lane(), span, LANES):
-                cost[s] = whole[-edges[s]] - upper[-these[s]] - lower[-those[s]]
+            for s in range(lane(), start_count, LANES):
+                cost[s] = whole[-edges[s]] - upper[-upper_counts[s]] - lower[-lower_counts[s]]
         else:
-            for s in range(lane(), span, LANES):
-                cost[s] -= upper[-these[s]] + lower[-those[s]]
+            for s in range(lane(), start_count, LANES):
+                cost[s] -= upper[-upper_counts[s]] + lower[-lower_counts[s]]
 
 
 def best_columns(
-    jobs: Any, count: Any, scratch: Any, room: Any, stop: Any,
-    labels: Any, order: Any, ends: Any, table: Any, n: Any, stride: Any, gains: Any,
+    jobs: Any, job_count: Any, scratch: Any, scratch_size: Any, stop: Any,
+    labels: Any, order: Any, ends: Any, table: Any, n: Any, pair_count: Any, gains: Any,
 ) -> None:  # fmt: skip
     """The most information that 2, 3, … columns on one variable hold about the rows of another, times n.
 
-    A job is (row of labels, bins, most clumps, most columns, first variable, last, place in the result, work).
-    `table` holds m·log m in fixed point.
+    `table` holds m·log m in fixed point. `rows[n]` passes the number of clumps from the first lane to the others.
     """
-    rows = offset(scratch, first_job() * room)
-    for job in range(first_job(), count, job_step()):
-        own = offset(labels, jobs[8 * job] * n)
-        bins = jobs[8 * job + 1]
-        cap = jobs[8 * job + 2]
-        levels = jobs[8 * job + 3]
-        pitch = (cap + 2 * PAD) & -PAD
+    rows = offset(scratch, first_job() * scratch_size)
+    for number in range(first_job(), job_count, job_step()):
+        job = offset(jobs, COLUMN_JOB_SIZE * number)
+        row_labels = offset(labels, job[LABEL_ROW] * n)
+        bins = job[BINS]
+        max_clumps = job[MAX_CLUMPS]
+        max_columns = job[MAX_COLUMNS]
+        pitch = (max_clumps + 2 * PAD) & -PAD
         cost = offset(rows, (n + PAD) & -PAD)
         best = offset(cost, pitch)
-        counts = offset(best, levels * pitch)
+        counts = offset(best, max_columns * pitch)
         edges = offset(counts, (bins + 1) * pitch)
-        for j in range(jobs[8 * job + 4], jobs[8 * job + 5]):
+        for j in range(job[FIRST_VARIABLE], job[END_VARIABLE]):
             for k in range(lane(), n, LANES):
-                rows[k] = own[order[j * n + k]]
+                rows[k] = row_labels[order[j * n + k]]
             sync()
             if lane() == 0:
                 rows[n] = clump(rows, offset(ends, j * n), n, edges)
-                if rows[n] > cap:
-                    rows[n] = equipartition(edges, rows[n], cap)
+                if rows[n] > max_clumps:
+                    rows[n] = equipartition(edges, rows[n], max_clumps)
                 tabulate(rows, n, edges, rows[n], bins, counts, pitch)
-                for level in range(levels):
+                for line in range(max_columns):
                     for t in range(ONE + np.int64(rows[n] > PAD) * (rows[n] + PAD - 1)):
-                        best[level * pitch + t] = 0
+                        best[line * pitch + t] = 0
             sync()
             clumps = rows[n]
-            # best[l, t] is the least cost of at most l + 1 columns that end at edge t.
+            # best[line, t] is the least cost of at most line + 1 columns that end at edge t.
             for t in range(ONE, clumps + 1):
-                top = levels - np.int64(t < clumps)
-                span = t
-                if top == 1:
-                    span = 1
-                column_costs(edges, counts, pitch, bins, table, t, span, cost)
-                if span > PAD:
-                    span = (t + PAD - 1) & -PAD
-                    for s in range(t + lane(), span, LANES):
+                line_count = max_columns - np.int64(t < clumps)
+                start_count = t
+                if line_count == 1:
+                    start_count = 1
+                column_costs(edges, counts, pitch, bins, table, t, start_count, cost)
+                if start_count > PAD:
+                    start_count = (t + PAD - 1) & -PAD
+                    for s in range(t + lane(), start_count, LANES):
                         cost[s] = UNREACHABLE
                 sync()
-                for level in range(ONE + lane(), top, LANES):
-                    before = offset(best, (level - 1) * pitch)
+                for line in range(ONE + lane(), line_count, LANES):
+                    before = offset(best, (line - 1) * pitch)
                     least = UNREACHABLE
-                    for s in range(span):
+                    for s in range(start_count):
                         least = min(least, before[s] + cost[s])
-                    best[level * pitch + t] = least
+                    best[line * pitch + t] = least
                 if lane() == 0:
                     best[t] = cost[0]
                 sync()
                 if stop[0] != 0:
                     return
-            for level in range(ONE + lane(), levels, LANES):
-                gains[jobs[8 * job + 6] + (level - 1) * stride + j] = best[clumps] - best[level * pitch + clumps]
+            for line in range(ONE + lane(), max_columns, LANES):
+                place = job[RESULT_START] + (line - 1) * pair_count + j
+                gains[place] = best[clumps] - best[line * pitch + clumps]
 
 
-def best_columns_room(n: int, bins: int, cap: int, levels: int) -> tuple[int, int, int]:
-    """The scratch that a job needs, the pitch of its tables, and where they start."""
-    pitch, start = (cap + 2 * PAD) & -PAD, (n + PAD) & -PAD
-    return start + pitch * (levels + bins + 2) + n + 1, pitch, start + pitch
+class ScratchLayout(NamedTuple):
+    """Of `best_columns`, in 64-bit integers."""
+
+    size: int
+    pitch: int  # from one line of a table to the next
+    tables_start: int  # of the best costs, which the histogram follows
+
+
+def scratch_layout(n: int, bins: int, max_clumps: int, max_columns: int) -> ScratchLayout:
+    pitch = (max_clumps + 2 * PAD) & -PAD
+    costs_start = (n + PAD) & -PAD
+    return ScratchLayout(costs_start + pitch * (max_columns + bins + 2) + n + 1, pitch, costs_start + pitch)

@@ -1,156 +1,226 @@
-"""MIC's two primitives, each in array operations and fused: equal rows on one variable, the best columns on another."""
+"""MIC's two steps: equal rows on one variable, and the best columns on another. Rows and columns are a grid's here."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuprox._backends.base import Backend
+from gpuprox._backends.base import Backend, LoopRunner
+from gpuprox._inputs.limits import Share
 from gpuprox._numerics.binning import equipartition
 from gpuprox._numerics.ranks import Sorted, run_bounds
 from gpuprox._ranges import blocks_of
-from gpuprox._types import Array
+from gpuprox._types import Array, Namespace
 from gpuprox.association import _mic_loops as loops
 from gpuprox.association._counting import fixed_point_table, x_log_x
 from gpuprox.association._variables import Setting
 
+_WORK_PER_POINT = 24
+_BYTES_PER_COUNT = 32  # of array code: a count of points, and the temporaries of its cost
+
 
 class Pass(NamedTuple):
-    """One number of rows, with the most clumps to keep and the most columns to try."""
+    """One search, for all the grids that have `bins` rows. A clump is a run of points that no column's edge splits."""
 
     bins: int
-    cap: int
-    levels: int
+    max_clumps: int
+    max_columns: int
 
     def work(self, n: int) -> int:
-        return 24 * n + self.cap**2 * (2 * self.bins + self.levels // 2) * (self.levels > 2) + 16 * self.cap * self.bins
+        recurrence = self.max_clumps**2 * (2 * self.bins + self.max_columns // 2) if self.max_columns > 2 else 0
+        return _WORK_PER_POINT * n + recurrence + 16 * self.max_clumps * self.bins
 
 
-def _edges(backend: Backend, first: Array, end: Array, bins: int) -> Array:
-    xp, n = backend.xp, first.shape[-1]
-
-    def run_at(places: Array) -> tuple[Array, Array]:
-        return xp.take_along_axis(first, places, axis=-1), xp.take_along_axis(end, places, axis=-1)
-
-    return equipartition(backend, run_at, xp.full_like(first[..., :1], n), bins)
-
-
-def column_costs(xp: Any, before: Array, after: Array) -> Array:
+def column_costs(xp: Namespace, before: Array, after: Array) -> Array:
     """Points times entropy, for the columns between cumulated counts. The rows of the grid are the last axis."""
     inside = xp.clip(after - before, min=0)
     return x_log_x(xp, xp.sum(inside, axis=-1)) - xp.sum(x_log_x(xp, inside), axis=-1)
 
 
-class Portable:
-    def __init__(self, setting: Setting, n: int) -> None:
-        self.setting, self.backend, self.xp, self.n = setting, setting.backend, setting.xp, n
+class Partitioner(Protocol):
+    """The two steps, for variables of one number of points."""
 
     def scratch_bytes(self, one: Pass) -> int:
-        return 32 * ((one.cap + 1) ** 2 + self.n) * one.bins
+        """For one pair."""
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         """Each point's row, as (passes, variables, points), and how many rows each variable has."""
-        xp, backend, labels = self.xp, self.backend, []
-        for one in passes:
-            edges = _edges(backend, variables.first, variables.end, one.bins)
-            labels.append(xp.sum(xp.astype(edges[:, :, None] <= backend.arange(self.n), backend.index_dtype), axis=1))
-        return xp.stack([backend.unsort(own, variables.order) for own in labels]), xp.stack(labels)[..., -1] + 1
 
-    def _histograms(self, labels: Array, columns: Sorted, one: Pass) -> Array:
-        """For a list of pairs, the points of each row before each edge between clumps."""
-        xp, backend, (order, first, end) = self.xp, self.backend, columns
-        rows, places = xp.take_along_axis(labels, order, axis=-1), backend.arange(self.n)
-        changes, starts = rows != xp.roll(rows, 1, axis=-1), first == places
-        inner = xp.cumulative_sum(xp.astype(changes & ~starts, backend.index_dtype), axis=-1)
-        mixed = xp.take_along_axis(inner, end - 1, axis=-1) > xp.take_along_axis(inner, first, axis=-1)
-        starts = (starts & (changes | mixed | xp.roll(mixed, 1, axis=-1))) | (places == 0)
-        edges = xp.sort(xp.where(starts, places, self.n), axis=-1)[:, 1 : one.cap]
-        many = xp.count_nonzero(starts, axis=-1, keepdims=True) > one.cap
-        if one.cap < self.n and (not backend.can_read_values or bool(xp.any(many))):
-            edges = xp.where(many, _edges(backend, *run_bounds(backend, starts), one.cap), edges)
-        edges = xp.concat([first[:, :1], edges, end[:, -1:]], axis=-1)
-        points = xp.astype(rows[:, None, :] == backend.arange(one.bins)[:, None], self.setting.widest_float)
-        counts = xp.cumulative_sum(points, axis=-1, include_initial=True)
-        return xp.take_along_axis(
-            counts, xp.broadcast_to(edges[:, None, :], (*counts.shape[:2], edges.shape[-1])), axis=-1
-        ).mT
+    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
+        """n times the most information in nats, as (columns from 2 for each pass in turn, row and column variable)."""
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
-        """The histograms, and the least cost of at most 1, 2, … columns that end at each edge."""
-        xp, counts = self.xp, self._histograms(labels, columns, one)
+        """For one pair: the cumulated histogram, and the least cost of at most 1, 2, … columns up to each edge."""
+
+
+def partitioner_for(setting: Setting, n: int) -> Partitioner:
+    run_loop = setting.backend.run_loop
+    return ArrayPartitioner(setting, n) if run_loop is None else LoopPartitioner(setting, n, run_loop)
+
+
+def _edges(backend: Backend, first: Array, end: Array, bins: int) -> Array:
+    xp = backend.xp
+
+    def run_at(places: Array) -> tuple[Array, Array]:
+        return xp.take_along_axis(first, places, axis=-1), xp.take_along_axis(end, places, axis=-1)
+
+    return equipartition(backend, run_at, xp.full_like(first[..., :1], first.shape[-1]), bins)
+
+
+class ArrayPartitioner(Partitioner):
+    """In array operations, on a list of pairs at a time."""
+
+    def __init__(self, setting: Setting, n: int) -> None:
+        self.setting = setting
+        self.backend = setting.backend
+        self.xp = setting.xp
+        self.n = n
+
+    def scratch_bytes(self, one: Pass) -> int:
+        return _BYTES_PER_COUNT * ((one.max_clumps + 1) ** 2 + self.n) * one.bins
+
+    def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
+        xp, backend = self.xp, self.backend
+        sorted_labels = []
+        for one in passes:
+            edges = _edges(backend, variables.first, variables.end, one.bins)
+            is_past = edges[:, :, None] <= backend.arange(self.n)
+            sorted_labels.append(xp.sum(xp.astype(is_past, backend.index_dtype), axis=1))
+        labels = xp.stack([backend.unsort(of_pass, variables.order) for of_pass in sorted_labels])
+        return labels, xp.stack(sorted_labels)[..., -1] + 1
+
+    def _clump_edges(self, rows: Array, columns: Sorted, max_clumps: int) -> Array:
+        """From 0 to n, padded with n. Tied points that lie in several rows are a clump by themselves."""
+        xp, backend = self.xp, self.backend
+        _, first, end = columns
+        places = backend.arange(self.n)
+        row_changes = rows != xp.roll(rows, 1, axis=-1)
+        starts_tie = first == places
+        changes_in_ties = xp.cumulative_sum(xp.astype(row_changes & ~starts_tie, backend.index_dtype), axis=-1)
+        at_tie_end = xp.take_along_axis(changes_in_ties, end - 1, axis=-1)
+        is_mixed = at_tie_end > xp.take_along_axis(changes_in_ties, first, axis=-1)
+        starts_clump = (starts_tie & (row_changes | is_mixed | xp.roll(is_mixed, 1, axis=-1))) | (places == 0)
+        edges = xp.sort(xp.where(starts_clump, places, self.n), axis=-1)[:, 1:max_clumps]
+        has_too_many = xp.count_nonzero(starts_clump, axis=-1, keepdims=True) > max_clumps
+        if max_clumps < self.n and backend.may_be_true(xp.any(has_too_many)):
+            edges = xp.where(has_too_many, _edges(backend, *run_bounds(backend, starts_clump), max_clumps), edges)
+        return xp.concat([first[:, :1], edges, end[:, -1:]], axis=-1)
+
+    def _histograms(self, labels: Array, columns: Sorted, one: Pass) -> Array:
+        """The points of each row before each edge between clumps."""
+        xp = self.xp
+        rows = xp.take_along_axis(labels, columns.order, axis=-1)
+        edges = self._clump_edges(rows, columns, one.max_clumps)
+        is_in_row = rows[:, None, :] == self.backend.arange(one.bins)[:, None]
+        counts = xp.cumulative_sum(xp.astype(is_in_row, self.setting.widest_float), axis=-1, include_initial=True)
+        edges = xp.broadcast_to(edges[:, None, :], (*counts.shape[:2], edges.shape[-1]))
+        return xp.take_along_axis(counts, edges, axis=-1).mT
+
+    def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
+        xp = self.xp
+        counts = self._histograms(labels, columns, one)
         edges = self.backend.arange(counts.shape[1])
-        costs = xp.where(
-            edges[:, None] <= edges, column_costs(xp, counts[:, :, None, :], counts[:, None, :, :]), math.inf
-        )
+        costs = column_costs(xp, counts[:, :, None, :], counts[:, None, :, :])
+        costs = xp.where(edges[:, None] <= edges, costs, math.inf)
         best = [costs[:, 0, :]]
-        for _ in range(1, one.levels):
+        for _ in range(1, one.max_columns):
             best.append(xp.min(best[-1][:, :, None] + costs, axis=1))
         return counts, xp.stack(best, axis=1)
 
     def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        """n times the most information in nats, as (columns from 2 for each pass in turn, row and column variable)."""
-        xp, p, q, parts = self.xp, labels.shape[1], columns.order.shape[0], []
-        for k, one in enumerate(passes):
-            own = []
-            for span in blocks_of(p * q, self.setting.limits.memory / 2 / self.scratch_bytes(one)):
-                pairs = self.backend.arange(*span)
-                chosen = Sorted(*(xp.take(part, pairs % q, axis=0) for part in columns))
-                best = self.tables(xp.take(labels[k, ...], pairs // q, axis=0), chosen, one)[1][:, :, -1]
-                own.append(best[:, :1] - best[:, 1:])
-            parts.append(xp.reshape(xp.concat(own).mT, (one.levels - 1, p, q)))
-        return xp.concat(parts)
+        return self.xp.concat([self._gains_of_pass(labels[k, ...], columns, one) for k, one in enumerate(passes)])
+
+    def _gains_of_pass(self, labels: Array, columns: Sorted, one: Pass) -> Array:
+        xp = self.xp
+        height = labels.shape[0]
+        width = columns.order.shape[0]
+        max_pairs = self.setting.limits.bytes_for(Share.SCRATCH) / self.scratch_bytes(one)
+        gains = []
+        for block in blocks_of(height * width, max_pairs):
+            pairs = self.backend.arange(*block)
+            chosen = Sorted(*(xp.take(array, pairs % width, axis=0) for array in columns))
+            _, best = self.tables(xp.take(labels, pairs // width, axis=0), chosen, one)
+            gains.append(best[:, :1, -1] - best[:, 1:, -1])
+        return xp.reshape(xp.concat(gains).mT, (one.max_columns - 1, height, width))
 
 
-class Fused(Portable):
-    def __init__(self, setting: Setting, n: int) -> None:
-        super().__init__(setting, n)
-        assert setting.backend.run_loop
-        self.run_loop = setting.backend.run_loop
+class LoopPartitioner(Partitioner):
+    """By the compiled loops of `_mic_loops.py`. It owns their table of m·log m."""
+
+    def __init__(self, setting: Setting, n: int, run_loop: LoopRunner) -> None:
+        self.backend = setting.backend
+        self.xp = setting.xp
+        self.limits = setting.limits.unreported
+        self.n = n
+        self.run_loop = run_loop
         table, self.unit = fixed_point_table(n)
-        self.table, self.limits = self.xp.asarray(table), setting.limits.unreported
+        self.table = self.xp.asarray(table)
 
     def scratch_bytes(self, one: Pass) -> int:
-        return 8 * loops.best_columns_room(self.n, *one)[0]
+        return 8 * loops.scratch_layout(self.n, *one).size
 
     def _ordering(self, variables: Sorted) -> tuple[Array, Array]:
         return self.backend.contiguous(variables.order, "int32"), self.backend.contiguous(variables.end, "int32")
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
-        xp, p, n = self.xp, variables.order.shape[0], self.n
-        labels = xp.empty((len(passes), p, n), dtype=xp.int32)
-        made = xp.empty((len(passes), p), dtype=xp.int64)
-        places, bins = np.arange(made.size), np.repeat([one.bins for one in passes], p)
-        jobs = np.stack([places % p, bins, places, np.full_like(places, 24 * n)], axis=1)
-        self.run_loop(loops.label_rows, jobs, n + 2, (*self._ordering(variables), n, labels, made), self.limits)
-        return labels, made
+        xp = self.xp
+        count = variables.order.shape[0]
+        labels = xp.empty((len(passes), count, self.n), dtype=xp.int32)
+        row_counts = xp.empty((len(passes), count), dtype=xp.int64)
+        places = np.arange(row_counts.size)
+        jobs = loops.RowJobs(
+            variable=places % count,
+            bins=np.repeat([one.bins for one in passes], count),
+            place=places,
+            work=np.full_like(places, _WORK_PER_POINT * self.n),
+        )
+        arguments = *self._ordering(variables), self.n, labels, row_counts
+        self.run_loop(loops.label_rows, np.column_stack(jobs), self.n + 2, arguments, self.limits)
+        return labels, row_counts
+
+    def _column_jobs(self, height: int, width: int, passes: Sequence[Pass]) -> loops.ColumnJobs:
+        """One for each pass, variable with rows, and block of variables with columns."""
+        bins, max_clumps, max_columns = np.array(passes).T
+        work = np.array([one.work(self.n) for one in passes])
+        first_grids = np.cumsum(max_columns - 1) - (max_columns - 1)
+        step = int(np.clip(self.backend.tuning.loop_job_work // work.max(), 1, width))
+        k, i, block = np.indices((len(passes), height, -(-width // step))).reshape(3, -1)
+        start = block * step
+        stop = np.minimum(start + step, width)
+        return loops.ColumnJobs(
+            label_row=k * height + i,
+            bins=bins[k],
+            max_clumps=max_clumps[k],
+            max_columns=max_columns[k],
+            first_variable=start,
+            end_variable=stop,
+            result_start=(first_grids[k] * height + i) * width,
+            work=work[k] * (stop - start),
+        )
 
     def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
-        p, q, table = labels.shape[1], columns.order.shape[0], np.array(passes)
-        work = np.array([one.work(self.n) for one in passes])
-        firsts = np.cumsum(table[:, 2] - 1) - (table[:, 2] - 1)
-        step = int(np.clip(self.backend.tuning.loop_job_work // work.max(), 1, q))
-        k, i, j = (
-            axis.ravel()
-            for axis in np.meshgrid(np.arange(len(passes)), np.arange(p), np.arange(0, q, step), indexing="ij")
-        )
-        last = np.minimum(j + step, q)
-        jobs = np.column_stack([k * p + i, table[k], j, last, (firsts[k] * p + i) * q, work[k] * (last - j)])
-        gains = self.xp.empty((int(np.sum(table[:, 2] - 1)), p, q), dtype=self.xp.int64)
-        arguments = self.backend.contiguous(labels, "int32"), *self._ordering(columns), self.table, self.n, p * q, gains
-        room = max(map(self.scratch_bytes, passes)) // 8
-        return gains, self.run_loop(loops.best_columns, jobs, room, arguments, self.limits)
+        """The gains in fixed point, and the scratch space of a worker."""
+        height = labels.shape[1]
+        width = columns.order.shape[0]
+        jobs = np.column_stack(self._column_jobs(height, width, passes))
+        gains = self.xp.empty((sum(one.max_columns - 1 for one in passes), height, width), dtype=self.xp.int64)
+        labels = self.backend.contiguous(labels, "int32")
+        arguments = labels, *self._ordering(columns), self.table, self.n, height * width, gains
+        scratch_size = max(map(self.scratch_bytes, passes)) // 8
+        return gains, self.run_loop(loops.best_columns, jobs, scratch_size, arguments, self.limits)
 
     def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        return self._run(labels, columns, passes)[0] * self.unit
+        gains, _ = self._run(labels, columns, passes)
+        return gains * self.unit
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
-        """For one pair: they are what its job leaves in the scratch space."""
-        scratch = self._run(labels[None], columns, [one])[1]
-        _, pitch, start = loops.best_columns_room(self.n, *one)
-        lines = scratch[start:][: (one.levels + one.bins) * pitch].reshape(1, -1, pitch)[
-            ..., : int(scratch[self.n]) + 1
-        ]
-        return lines[:, one.levels :].mT * 1.0, lines[:, : one.levels] * self.unit
+        """They are what the pair's job leaves in the scratch space."""
+        _, scratch = self._run(labels[None], columns, [one])
+        layout = loops.scratch_layout(self.n, *one)
+        clumps = int(scratch[self.n])
+        tables = scratch[layout.tables_start :][: (one.max_columns + one.bins) * layout.pitch]
+        lines = tables.reshape(1, -1, layout.pitch)[..., : clumps + 1]
+        return lines[:, one.max_columns :].mT * 1.0, lines[:, : one.max_columns] * self.unit

@@ -1,54 +1,273 @@
-"""Covariance and correlation as matrix products."""
+"""Covariance and Pearson's correlation: by our kernels for short columns, and by matrix products for long ones."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from array_api_compat import device
 
 from gpuprox._backends.base import Backend
-from gpuprox._inputs.arrays import library
-from gpuprox._messages import columns_where, warn
-from gpuprox._numerics.blocks import map_rows
-from gpuprox._numerics.moments import Moments
-from gpuprox._types import Array, Namespace
+from gpuprox._backends.routes import Route
+from gpuprox._compiler.compose import Dtypes
+from gpuprox._compiler.reductions import Paired
+from gpuprox._inputs.arrays import is_sparse, library
+from gpuprox._inputs.door import Data
+from gpuprox._inputs.limits import Share
+from gpuprox._inputs.options import read_request
+from gpuprox._measures import inner
+from gpuprox._numerics.blocks import map_rows, summarize_rows
+from gpuprox._numerics.moments import Moments, column_moments
+from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.comparison import Comparison
+from gpuprox._pairwise.matrices import MatrixCollector
+from gpuprox._ranges import Block, blocks_of
+from gpuprox._types import Array, Namespace, bool_as_uint8
+from gpuprox.association._statistic import Plan, Statistic
+from gpuprox.association._undefined import Requirements
+from gpuprox.association._variables import Columns, Setting, distinct, has_rows_to_omit, loaded_blocks
+from gpuprox.measure import Measure
+
+_MIN_PRODUCT_ROWS = 1024  # at a time, to pay for adding up the products
+_KERNEL_BYTES_PER_VALUE = 24  # transposed, converted and prepared
+_PRODUCT_BYTES_PER_VALUE = 16  # dense and standardized
+_PRODUCT_BYTES_PER_PAIR = 24
+_OMIT_BYTES_PER_VALUE = 48  # also squared, and marked as present
+_OMIT_BYTES_PER_PAIR = 112  # six sums, and what is derived from them
+_MAX_CANCELLATION = 16  # the ratio of a sum of squares to its scatter, beyond which too many digits are lost
+_MIN_SCATTER = 1e-100  # below this, a product of two could underflow
 
 
-def _sizes(xp: Namespace, moments: Moments) -> Array:
+def _centred(xp: Namespace, a: Array, over: Any) -> Array:
+    a = a - over.max(a)
+    return (a - over.sum(a) / over.width) * (1 / xp.sqrt(over.width - 1))  # so that the sum cannot overflow
+
+
+_COVARIANCE = Measure(
+    "covariance",
+    prepare=_centred,
+    term=lambda xp, a, b: a * b,
+    similarity=lambda xp, total: total,
+    grows=False,
+    invariances=frozenset({"shift"}),
+)
+_CORRELATION = replace(inner.correlation, undefined="")
+
+
+# By the kernels, with variables as rows.
+
+
+def _comparison(setting: Setting, is_correlation: bool, omit: bool, x: Array, y: Array) -> Comparison:
+    request = read_request(_CORRELATION if is_correlation else _COVARIANCE, {"nan_policy": "omit"} if omit else {})
+    route = Route(setting.backend, setting.route.library)
+    dtype = setting.result_dtype
+    reference = FittedReference(request, route, Dtypes(dtype, dtype, dtype), Data(y, "Y"))
+    return Comparison(reference, x, setting.limits._replace(progress=False))
+
+
+def _kernel_plan(setting: Setting, is_correlation: bool, omit: bool, values_per_column: int) -> Plan:
+    def prepare(columns: Columns) -> Array:
+        return setting.backend.transposed(columns.loaded(setting.xp).values)
+
+    def measure(x: Array, y: Array) -> Array:
+        return _comparison(setting, is_correlation, omit, x, y).run(MatrixCollector(is_similarity=True))
+
+    return Plan(prepare, measure, _KERNEL_BYTES_PER_VALUE * values_per_column, pair_bytes=0)
+
+
+# By matrix products.
+
+
+class _Summarized(NamedTuple):
+    """A block of columns and their moments. Sparse values are in CSR form, and made dense a block of rows at a time."""
+
+    values: Array
+    moments: Moments
+
+
+def _summarized(setting: Setting, columns: Columns) -> _Summarized:
+    values = columns.values
+    if columns.shuffle:
+        shuffled = (block.values for block in loaded_blocks(setting, columns, bytes_per_value=0))
+        values = setting.backend.concat_blocks(shuffled, columns.count, -1)
+    elif is_sparse(values):
+        values = values.tocsr()
+    return _Summarized(values, summarize_rows(setting.route, column_moments, values))
+
+
+def _dense_rows(xp: Namespace, values: Array, block: Block) -> Array:
+    rows = slice(*block)
+    return bool_as_uint8(xp, values[rows].toarray()) if is_sparse(values) else values[..., rows, :]
+
+
+def _row_blocks(room: float, x: Array, y: Array, bytes_per_value: int) -> list[Block]:
+    values_per_row = sum(math.prod(side.shape) // side.shape[-2] for side in ([x] if y is x else [x, y]))
+    return blocks_of(x.shape[-2], room / (bytes_per_value * max(1, values_per_row)))
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    """Added in place, where the library can."""
+    terms = iter(terms)
+    total = next(terms)
+    for term in terms:
+        total += term
+    return total
+
+
+def _scales(xp: Namespace, moments: Moments) -> Array:
     deviation = moments.deviation()
     return xp.where(deviation == 0, 1.0, deviation)
 
 
-def standardized_product(backend: Backend, x: Array, y: Array, of_x: Moments, of_y: Moments) -> Array:
-    """What some rows add to the correlations of the whole. A constant column gives 0."""
+def standardized_product(
+    backend: Backend, x: Array, y: Array, x_moments: Moments, y_moments: Moments, room: float
+) -> Array:
+    """What some rows add to the correlations of the whole, in about `room` bytes. A constant column gives 0."""
+    xp = backend.xp
 
-    def scores(rows: Array, moments: Moments) -> Array:
-        factor = 1 / _sizes(backend.xp, moments) / backend.xp.sqrt(moments.count - 1)
-        return map_rows(backend, lambda part: moments.centred(part) * factor, rows)
+    def standardized(values: Array, moments: Moments, block: Block) -> Array:
+        factor = 1 / _scales(xp, moments) / xp.sqrt(moments.count - 1)
+        return map_rows(backend, lambda rows: moments.centred(rows) * factor, _dense_rows(xp, values, block))
 
-    left = scores(x, of_x)
-    return left.mT @ (left if y is x else scores(y, of_y))
+    def product(block: Block) -> Array:
+        left = standardized(x, x_moments, block)
+        right = left if y is x else standardized(y, y_moments, block)
+        return left.mT @ right
+
+    return _total(map(product, _row_blocks(room, x, y, _PRODUCT_BYTES_PER_VALUE)))
 
 
-def from_products(xp: Namespace, products: Array, of_x: Moments, of_y: Moments, scaled: bool) -> Array:
-    """Correlations if `scaled`, and else covariances."""
-    if of_x is of_y and library(products) != "numpy":  # NumPy's product with a transpose is symmetric already
+def from_products(
+    xp: Namespace, products: Array, x_moments: Moments, y_moments: Moments, is_correlation: bool
+) -> Array:
+    """Correlations or covariances, from the sum of `standardized_product`."""
+    is_diagonal = x_moments is y_moments
+    if is_diagonal and library(products) != "numpy":  # NumPy's product with a transpose is symmetric already
         products = (products + products.mT) / 2
-    if not scaled:
-        return products * (_sizes(xp, of_x).mT * _sizes(xp, of_y))
+    if not is_correlation:
+        return products * (_scales(xp, x_moments).mT * _scales(xp, y_moments))
     products = xp.clip(products, min=-1, max=1)
-    if of_x is of_y:
-        own = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
-        products = xp.where(own & ~xp.isnan(products), 1.0, products)
-    return xp.where((of_x.deviation().mT == 0) | (of_y.deviation() == 0), math.nan, products)
+    if is_diagonal:
+        on_diagonal = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
+        products = xp.where(on_diagonal & ~xp.isnan(products), 1.0, products)
+    return xp.where((x_moments.deviation().mT == 0) | (y_moments.deviation() == 0), math.nan, products)
 
 
-def warn_of_constants(xp: Namespace, sides: Sequence[tuple[Moments, Sequence[Any], str]]) -> None:
-    constant = [(moments.unit * moments.scatter == 0, names, argument) for moments, names, argument in sides]
-    places = [
-        f"{columns_where(xp, flags, names)} of {argument}" for flags, names, argument in constant if xp.any(flags)
-    ]
-    if places:
-        warn(f"correlation is NaN for columns that are constant: {'; '.join(places)}")
+def _by_products(setting: Setting, is_correlation: bool, x: _Summarized, y: _Summarized) -> Array:
+    room = setting.bytes_for(Share.SCRATCH)
+    products = standardized_product(setting.backend, x.values, y.values, x.moments, y.moments, room)
+    setting.limits.report(math.prod(products.shape))
+    return from_products(setting.xp, products, x.moments, y.moments, is_correlation)
+
+
+# By matrix products, on the rows that each pair shares.
+
+
+def _shared_sums(xp: Namespace, x: _Summarized, y: _Summarized, block: Block) -> Array:
+    """Over each pair's shared rows in a block, the stacked sums of 1, a·b, a, a², b and b²."""
+
+    def standardized(side: _Summarized) -> tuple[Array, Array]:
+        rows = _dense_rows(xp, side.values, block)
+        scores = side.moments.centred(rows) / _scales(xp, side.moments)
+        is_present = ~xp.isnan(rows)
+        return xp.where(is_present, scores, 0.0), xp.astype(is_present, scores.dtype)
+
+    a, has_a = standardized(x)
+    b, has_b = (a, has_a) if y is x else standardized(y)
+    a_sums = [a.T @ has_b, (a * a).T @ has_b]
+    b_sums = [sums.T for sums in a_sums] if y is x else [has_a.T @ b, has_a.T @ (b * b)]
+    return xp.stack([has_a.T @ has_b, a.T @ b, *a_sums, *b_sums])
+
+
+def _listed_pairs(setting: Setting, is_correlation: bool, x: Array, y: Array, i: Array, j: Array) -> Array:
+    """Column i[p] of x with column j[p] of y, for each p, by the kernels."""
+    xp, backend = setting.xp, setting.backend
+
+    def as_rows(values: Array, index: Array) -> tuple[Array, Array]:
+        """The columns that an index lists, and the index into those."""
+        unique = xp.unique_inverse(index)
+        if is_sparse(values):
+            chosen = bool_as_uint8(xp, values[:, unique.values].toarray())
+        else:
+            chosen = xp.take(values, unique.values, axis=1)
+        return backend.transposed(chosen), backend.contiguous(unique.inverse_indices, "int64")
+
+    def measure(block: Block) -> Array:
+        x_rows, x_index = as_rows(x, i[slice(*block)])
+        y_rows, y_index = as_rows(y, j[slice(*block)])
+        comparison = _comparison(setting, is_correlation, True, x_rows, y_rows)
+        fit = comparison.fit
+        prepared = comparison.prepare(x_rows, "X", 0)
+        job = fit.job(fit.programs.similarity, prepared, comparison.reference_rows(), setting.limits.unreported)
+        return backend.run(job._replace(x_index=x_index, y_index=y_index), Paired())
+
+    max_columns = setting.bytes_for(Share.SCRATCH) / (_KERNEL_BYTES_PER_VALUE * x.shape[0])
+    max_pairs = math.inf if x.shape[1] + y.shape[1] <= max_columns else max_columns / 2
+    return xp.concat([measure(block) for block in blocks_of(i.shape[0], max_pairs)])
+
+
+def _on_shared_rows(setting: Setting, is_correlation: bool, x: _Summarized, y: _Summarized) -> Array:
+    """Pairs whose sums cancel are measured again exactly."""
+    xp, backend = setting.xp, setting.backend
+    blocks = _row_blocks(backend.block_bytes(setting.limits), x.values, y.values, _OMIT_BYTES_PER_VALUE)
+    sums = _total(_shared_sums(xp, x, y, block) for block in blocks)
+    n, products, a_sums, a_squares, b_sums, b_squares = xp.unstack(sums)
+    scatter = products - a_sums * b_sums / n
+    a_scatter = a_squares - a_sums**2 / n
+    b_scatter = b_squares - b_sums**2 / n
+    if is_correlation:
+        result = xp.clip(scatter / xp.sqrt(a_scatter * b_scatter), min=-1, max=1)
+        if y is x:
+            result = backend.fill_diagonal(result, 0, 1.0)
+    else:
+        result = scatter / (n - 1) * (_scales(xp, x.moments).T * _scales(xp, y.moments))
+    setting.limits.report(math.prod(result.shape))
+    is_accurate = (a_scatter > a_squares / _MAX_CANCELLATION) & (b_scatter > b_squares / _MAX_CANCELLATION)
+    needs_fallback = ~(is_accurate & (xp.minimum(a_scatter, b_scatter) > _MIN_SCATTER)) & (n > 1)
+    result = xp.where(n > 1, result, math.nan)
+    if not backend.is_true(xp.any(needs_fallback)):
+        return result
+    exact = _listed_pairs(setting, is_correlation, x.values, y.values, *xp.nonzero(needs_fallback))
+    places = xp.cumulative_sum(xp.astype(xp.reshape(needs_fallback, (-1,)), backend.index_dtype)) - 1
+    scattered = xp.reshape(xp.take(exact, xp.clip(places, min=0)), result.shape)
+    return xp.where(needs_fallback, xp.astype(scattered, result.dtype), result)
+
+
+class Linear(Statistic):
+    """Pearson's correlation, or the covariance."""
+
+    reads_only_order = False
+
+    def __init__(self, is_correlation: bool) -> None:
+        self.is_correlation = is_correlation
+        name = "correlation" if is_correlation else "covariance"
+        self.requirements = Requirements(name, min_rows=2, needs_variation=is_correlation, needs_finite=True)
+
+    def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
+        omit = has_rows_to_omit(setting, x, y)
+        values_per_column = max(x.values_per_column, y.values_per_column)
+        if omit:
+            # The fallback's list of pairs has no batch axes, and a length that depends on the values.
+            uses_kernel = setting.backend.needs_gradients or max(x.values.ndim, y.values.ndim) > 2
+        else:
+            uses_kernel = x.row_count <= setting.backend.tuning.max_kernel_product_width
+        if uses_kernel:
+            plan = _kernel_plan(setting, self.is_correlation, omit, values_per_column)
+            loading_bytes = max(x.loading_bytes, y.loading_bytes) * values_per_column
+            return plan._replace(column_bytes=max(plan.column_bytes, loading_bytes))
+        # The columns are read where they lie, unless they are shuffled. There must be room for some of their rows.
+        column_bytes = (
+            _PRODUCT_BYTES_PER_VALUE * _MIN_PRODUCT_ROWS * values_per_column / max(_MIN_PRODUCT_ROWS, x.row_count)
+        )
+        if any(side.shuffle for side in distinct(x, y)):
+            column_bytes = max(column_bytes, 8 * values_per_column)
+        measure = partial(_on_shared_rows if omit else _by_products, setting, self.is_correlation)
+        pair_bytes = _OMIT_BYTES_PER_PAIR if omit else _PRODUCT_BYTES_PER_PAIR
+        return Plan(partial(_summarized, setting), measure, column_bytes, pair_bytes)
+
+
+COVARIANCE = Linear(is_correlation=False)
+PEARSON = Linear(is_correlation=True)

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
+from gpuprox._compiler.reductions import Pairs
 from gpuprox._inputs.arrays import count_of
-from gpuprox._inputs.limits import progress_bar
+from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import NanPolicy, Resources, refuse_others
 from gpuprox._messages import one_of
-from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
-from gpuprox.association._call import Variables
-from gpuprox.association._information import information_statistic
-from gpuprox.association._linear import pearson, spearman
+from gpuprox.association._call import ColumnCall
+from gpuprox.association._entropies import information_statistic
 from gpuprox.association._mic import mine_statistic
-from gpuprox.association._variables import Columns, Setting, Statistic, enter
+from gpuprox.association._products import PEARSON
+from gpuprox.association._significance import Pools, Tally, p_value_on_shared_rows, q_values, shuffled
+from gpuprox.association._spearman import SPEARMAN
+from gpuprox.association._statistic import Statistic
+from gpuprox.association._variables import Columns, Setting, running, warn_of_doubtful_labels
 from gpuprox.measure import keywords_of
 
-STATISTICS: dict[str, Any] = {
+STATISTICS: dict[str, Callable[..., Statistic]] = {
     "mic": partial(mine_statistic, "mic"),
     "tic": partial(mine_statistic, "tic"),
     "mutual_information": information_statistic,
-    "pearson": lambda: pearson,
-    "spearman": lambda: spearman,
+    "pearson": lambda: PEARSON,
+    "spearman": lambda: SPEARMAN,
 }
-_BYTES_PER_PAIR = 256
-_GRID = 4096  # thresholds at which the pairs that are not kept are counted
+_BYTES_PER_SCORE = 32  # of a tile: its place, its size and its key
+_BYTES_PER_KEPT_PAIR = 128  # in the list of the best, and in the tally of shuffled scores
+_MAX_CHECKPOINTS = 4096
 
 
 class TopPairs(NamedTuple):
@@ -49,80 +53,160 @@ class TopPairs(NamedTuple):
     q: Array | None = None
 
 
-def _scores(statistic: Statistic, setting: Setting, x: Columns, y: Columns) -> Iterator[tuple[Array, Array]]:
-    """The scores of the pairs that have one, a block at a time, and their places in the flat matrix."""
-    xp, arange, side = setting.xp, setting.backend.arange, max(2, math.isqrt(setting.limits.memory // _BYTES_PER_PAIR))
-    for top, bottom in blocks_of(x.count, side):
-        rows = x(top, bottom)
-        for left, right in blocks_of(y.count, side)[top // side if y is x else 0 :]:
-            block = statistic(setting, rows, rows if y is x and left == top else y(left, right))
-            i, j = arange(top, bottom)[:, None], arange(left, right)
-            tested = ~xp.isnan(block) & (i < j) if y is x else ~xp.isnan(block)
-            yield xp.astype(block[tested], getattr(xp, setting.result_dtype)), (i * y.count + j)[tested]
+class _Scores(NamedTuple):
+    """Some pairs, with their places in the flat matrix."""
+
+    values: Array
+    places: Array
 
 
 class _Strongest:
-    """The best `k` by size and then by place."""
+    """The best `k` by size and then by place, as the neighbours of one row. An index is a place and a sign."""
 
     def __init__(self, setting: Setting, k: int) -> None:
-        self.xp, self.k, self.places = setting.xp, k, setting.backend.arange(0)
-        self.scores = self.xp.astype(self.places, getattr(self.xp, setting.result_dtype))
+        self._xp = setting.xp
+        self._best = setting.backend.top_k((1,), k, setting.result_dtype)
 
-    def add(self, scores: Array, places: Array) -> None:
-        xp = self.xp
-        scores, places = xp.concat([self.scores, scores]), xp.concat([self.places, places])
-        if scores.shape[0] > self.k:
-            kept = xp.abs(scores) >= xp.sort(xp.abs(scores), stable=False)[-self.k]
-            scores, places = scores[kept], places[kept]
-        order = xp.argsort(places)
-        order = xp.take(order, xp.argsort(-xp.abs(xp.take(scores, order)), stable=True))[: min(self.k, order.shape[0])]
-        self.scores, self.places = xp.take(scores, order), xp.take(places, order)
+    def add(self, scores: _Scores) -> None:
+        xp = self._xp
+        distances = -xp.abs(scores.values)
+        can_enter = distances <= self._best.bounds()
+        is_negative = xp.astype(scores.values[can_enter] < 0, scores.places.dtype)
+        indices = 2 * scores.places[can_enter] + is_negative
+        self._best.add(Pairs(xp.zeros_like(indices), indices, distances[can_enter]))
 
-
-def _reaching(xp: Any, scores: Array, thresholds: Array) -> np.ndarray:
-    """How many scores are at least as large as each threshold, allowing for rounding."""
-    lowered = thresholds * (1 - 64 * float(xp.finfo(thresholds.dtype).eps))
-    return scores.shape[0] - to_host(xp.searchsorted(xp.sort(xp.abs(scores), stable=False), lowered))
-
-
-def _shuffled(setting: Setting, columns: Columns, generator: np.random.Generator) -> Columns:
-    order = generator.permuted(np.broadcast_to(np.arange(columns.values.shape[0]), columns.values.shape[::-1]), axis=1)
-    order = setting.xp.asarray(order.T.copy(), dtype=setting.backend.index_dtype, device=setting.backend.device)
-    return columns._replace(values=setting.xp.take_along_axis(columns.values, order, axis=0))
+    def result(self) -> _Scores:
+        xp = self._xp
+        distances, indices = self._best.result()
+        is_filled = ~xp.isnan(distances)
+        sizes = xp.abs(distances[is_filled])
+        indices = indices[is_filled]
+        return _Scores(xp.where(indices % 2 == 1, -sizes, sizes), indices // 2)
 
 
-def _screen(
-    statistic: Statistic, setting: Setting, x: Columns, y: Columns, k: int, permutations: int, seed: Any
-) -> list[Any]:
-    xp = setting.xp
-    # A q-value depends on every weaker pair too. Those that memory cannot hold are counted at a grid of thresholds.
-    best = _Strongest(setting, max(k, setting.limits.memory // _BYTES_PER_PAIR // 4) if permutations else k)
-    grid, above_grid, tested = best.scores, np.zeros(0, int), 0
-    for scores, places in _scores(statistic, setting, x, y):
-        if permutations and not tested and scores.shape[0]:
-            grid = xp.sort(xp.abs(scores))[:: 1 + scores.shape[0] // _GRID] * 1
-            above_grid = np.zeros(grid.shape[0], int)
-        above_grid += _reaching(xp, scores, grid) if permutations else 0
-        tested += scores.shape[0]
-        best.add(scores, places)
-    top = min(k, tested)
-    found = [best.places[:top] // max(1, y.count), best.places[:top] % max(1, y.count), best.scores[:top]]
-    if not permutations:
-        return found
-    thresholds, generator = xp.concat([xp.abs(best.scores), grid]), np.random.default_rng(seed)
-    by_chance, drawn = np.zeros(thresholds.shape[0], int), 0
-    for _ in range(permutations):
-        shuffled = _shuffled(setting, y, generator)
-        for scores, _ in _scores(statistic, setting, shuffled if y is x else x, shuffled):
-            by_chance, drawn = by_chance + _reaching(xp, scores, thresholds), drawn + scores.shape[0]
-    p, kept = (1 + by_chance) / (1 + drawn), best.scores.shape[0]
-    rates = p * tested / np.concatenate([np.arange(1, kept + 1), above_grid])
-    beyond = rates[kept:][above_grid >= kept].min(initial=1)
-    q = np.minimum.accumulate(rates[:kept][::-1])[::-1].clip(max=beyond)
-    return [
-        *found,
-        *(xp.asarray(values[:top].astype(setting.result_dtype), device=setting.backend.device) for values in (p, q)),
-    ]
+class _PairSearch:
+    """Owns one call's columns, and scores all their pairs: once as they are, and once for each shuffle."""
+
+    def __init__(self, setting: Setting, statistic: Statistic, x: Columns, y: Columns) -> None:
+        self.setting = setting
+        self.quiet = setting._replace(doubtful_labels=None)
+        self.statistic = statistic
+        self.x = x
+        self.y = y
+        self.pair_count = max(1, math.comb(x.count, 2) if y is x else x.count * y.count)
+
+    def scores(self, seed: int | None = None) -> Iterator[_Scores]:
+        """Of the pairs that have one, a tile at a time. With a seed, the columns of y are shuffled."""
+        setting = self.setting if seed is None else self.quiet
+        y = self.y if seed is None else shuffled(setting, self.y, seed)
+        x = y if self.y is self.x else self.x
+        for tile, values, _ in self.statistic.tiles(setting, x, y, Share.INPUT, _BYTES_PER_SCORE):
+            i = setting.backend.arange(*tile.rows)[:, None]
+            j = setting.backend.arange(*tile.columns)
+            is_tested = ~setting.xp.isnan(values)
+            if tile.is_diagonal:
+                is_tested = is_tested & (i < j)
+            yield _Scores(setting.as_result(values[is_tested]), (i * y.count + j)[is_tested])
+
+    def _top(self, scores: _Scores, k: int) -> TopPairs:
+        count = min(k, scores.values.shape[0])
+        places = scores.places[:count]
+        return TopPairs(places // self.y.count, places % self.y.count, scores.values[:count] * 1)
+
+    def strongest(self, k: int) -> TopPairs:
+        best = _Strongest(self.setting, min(k, self.pair_count))
+        for scores in self.scores():
+            best.add(scores)
+        return self._top(best.result(), k)
+
+    def _columns_of(self, places: Array) -> tuple[np.ndarray, np.ndarray]:
+        return np.divmod(to_host(places), self.y.count)
+
+    def _count(self, tally: Tally, pools: Pools, scores: _Scores) -> None:
+        numbers = None if pools.is_single else pools.of(*self._columns_of(scores.places))
+        tally.add(self.setting.xp.abs(scores.values), numbers)
+
+    def _thresholds(self, pools: Pools, scores: _Scores) -> _Thresholds:
+        return _Thresholds(np.abs(to_host(scores.values)), pools.of(*self._columns_of(scores.places)))
+
+    def _observe(self, pools: Pools, capacity: int) -> _Observed:
+        """Keep the best pairs. If that is not all, count the others against a sample of their scores."""
+        best = _Strongest(self.setting, min(capacity, self.pair_count))
+        checkpoints = _Thresholds(np.zeros(0, self.setting.result_dtype), np.zeros(0, np.int64))
+        tally = Tally(self.setting, *checkpoints)
+        tested = 0
+        for scores in self.scores():
+            count = scores.values.shape[0]
+            if count and not tested and capacity < self.pair_count:
+                checkpoints = self._thresholds(pools, scores).sample(_MAX_CHECKPOINTS)
+                tally = Tally(self.setting, *checkpoints)
+            self._count(tally, pools, scores)
+            best.add(scores)
+            tested += count
+        return _Observed(best.result(), tested, checkpoints, tally.reaching())
+
+    def tested(self, k: int, permutations: int, seed: int | None) -> TopPairs:
+        """A q-value depends on every other pair too, so more than k are kept."""
+        setting = self.setting
+        *seeds, own_rows_seed = np.random.default_rng(seed).integers(2**63, size=permutations + 1).tolist()
+        pools = Pools(self.quiet, self.statistic, self.x, self.y)
+        observed = self._observe(pools, max(k, int(setting.limits.bytes_for(Share.INDEX) / _BYTES_PER_KEPT_PAIR)))
+        kept = self._thresholds(pools, observed.kept)
+        by_chance = Tally(setting, *map(np.concatenate, zip(kept, observed.checkpoints)))
+        for shuffle_seed in seeds:
+            for scores in self.scores(shuffle_seed):
+                self._count(by_chance, pools, scores)
+        p = by_chance.p_values()
+        top = self._top(observed.kept, k)
+        i, j = to_host(top.first), to_host(top.second)
+        for place in np.flatnonzero(pools.needs_own_rows(i, j)):
+            x = self.x(int(i[place]), int(i[place]) + 1)
+            y = self.y(int(j[place]), int(j[place]) + 1)
+            arguments = kept.sizes[place], permutations, own_rows_seed + int(i[place]) * self.y.count + int(j[place])
+            p[place] = p_value_on_shared_rows(self.quiet.unreported, self.statistic, x, y, *arguments)
+        weights = np.concatenate([np.ones(kept.sizes.size, np.int64), _checkpoint_weights(observed, kept)])
+        q = q_values(p, weights, observed.tested)
+
+        def of_top(values: np.ndarray) -> Array:
+            return setting.xp.asarray(values[: i.size].astype(setting.result_dtype), device=setting.backend.device)
+
+        return top._replace(p=of_top(p), q=of_top(q))
+
+
+class _Thresholds(NamedTuple):
+    """The sizes of some scores, and their pools, on the host."""
+
+    sizes: np.ndarray
+    pools: np.ndarray
+
+    def sample(self, count: int) -> _Thresholds:
+        """Evenly spaced within each pool, and in order of pool and then of falling size."""
+        chosen = np.lexsort((-self.sizes, self.pools))[:: 1 + self.sizes.size // count]
+        return _Thresholds(self.sizes[chosen], self.pools[chosen])
+
+
+class _Observed(NamedTuple):
+    kept: _Scores
+    tested: int
+    checkpoints: _Thresholds
+    reaching: np.ndarray  # for each checkpoint, the scores of its pool that reach it
+
+
+def _checkpoint_weights(observed: _Observed, kept: _Thresholds) -> np.ndarray:
+    """For each checkpoint, the pairs that are not kept, and reach it but not the one before it in its pool.
+
+    Their p-values are at most the checkpoint's, so counting them at that can only raise a q-value.
+    """
+    pools = observed.checkpoints.pools
+    kept_pools = np.sort(kept.pools)
+    kept_counts = np.searchsorted(kept_pools, pools, side="right") - np.searchsorted(kept_pools, pools)
+    others = (observed.reaching - kept_counts).clip(min=0)  # the kept pairs of a pool are its strongest
+    starts_pool = np.diff(pools, prepend=-1) != 0
+    return np.where(starts_pool, others, np.diff(others, prepend=0))
+
+
+def _labelled(columns: Columns, indices: Array) -> Array:
+    return indices if columns.table is None else np.fromiter(columns.names, object)[indices]
 
 
 @on_data_device
@@ -141,8 +225,9 @@ def top_pairs(
 
     Args:
         measure: "mic", "tic", "mutual_information", "pearson" or "spearman". Correlations rank by their size.
-        permutations: How many times to shuffle the columns and score every pair again. The pooled scores give
-            p-values, and Benjamini-Hochberg q-values over all the pairs tested.
+        permutations: How many times to shuffle the columns and score every pair again. A pair's p-value comes from
+            the shuffled scores of the pairs that are like it in their shared rows and ties, or else from its own.
+            The q-values are Benjamini-Hochberg's, over all the pairs tested.
         **options: Those of `mic` or `mutual_information`, and `memory`, `threads` and `progress`.
 
     >>> table = np.random.default_rng(1).normal(size=(60, 20))
@@ -152,24 +237,23 @@ def top_pairs(
     (3, 7, array([ True, False]))
     """
     one_of("measure", measure, STATISTICS)
-    own = keywords_of(STATISTICS[measure])
-    refuse_others(options, (*own, *Resources.__annotations__), measure)
-    statistic = STATISTICS[measure](**{name: options.pop(name) for name in own if name in options})
-    k, permutations = count_of(k, "k"), count_of(permutations, "permutations", 0)
-    variables = Variables(X, Y, nan_policy, options, "labels" if measure == "mutual_information" else "order")
-    variables.need_rows(4 if measure in ("mic", "tic") else 2, measure)
-    if variables.is_dask:
+    keywords = keywords_of(STATISTICS[measure])
+    refuse_others(options, (*keywords, *Resources.__annotations__), measure)
+    statistic = STATISTICS[measure](**{name: options.pop(name) for name in keywords if name in options})
+    k = count_of(k, "k")
+    permutations = count_of(permutations, "permutations", 0)
+    call = ColumnCall(X, Y, nan_policy, options, "labels" if measure == "mutual_information" else "order")
+    call.need_rows(max(2, statistic.requirements.min_rows), measure)
+    if call.is_dask:
         raise TypeError("top_pairs does not take Dask arrays: compute them first")
-    setting, x, y = enter(variables.x, variables.y, nan_policy, variables.limits)
+    setting, x, y = call.to_backend()
     if not setting.backend.can_read_values:
         raise TypeError("top_pairs cannot run under jit, since the size of its result depends on the values")
-    total = (1 + permutations) * x.count * y.count
-    with (
-        setting.backend.scope(setting.limits.threads),
-        progress_bar(setting.limits, total) as limits,
-        np.errstate(all="ignore"),
-    ):
-        found = _screen(statistic, setting._replace(limits=limits), x, y, k, permutations, seed)
-    for side, columns in enumerate((x, y)):
-        found[side] = found[side] if columns.table is None else np.fromiter(columns.names, object)[found[side]]
-    return TopPairs(*map(setting.route.from_backend, found))
+    with running(setting, (1 + permutations) * x.count * y.count) as setting:
+        search = _PairSearch(setting, statistic, x, y)
+        count = min(k, search.pair_count)
+        setting.backend.ensure_room(count * _BYTES_PER_KEPT_PAIR, (count,), "lower k")
+        found = search.tested(k, permutations, seed) if permutations else search.strongest(k)
+    warn_of_doubtful_labels(setting)
+    found = found._replace(first=_labelled(x, found.first), second=_labelled(y, found.second))
+    return TopPairs(*(None if array is None else setting.route.from_backend(array) for array in found))
