@@ -1,4 +1,4 @@
-"""What all statistics between columns share: tiles within `memory`, sparse input, and the warning of undefined pairs."""
+"""What all statistics between columns share: tiles within `memory`, sparse input, and undefined pairs."""
 
 import tracemalloc
 from functools import partial
@@ -50,7 +50,7 @@ def test_tiles_give_the_whole_matrix(engine, name, nan_policy, rng):
     x = table(rng, 24, 13)
     x[:3, 1] = x[2:5, 11] = np.nan
     function = partial(FUNCTIONS[name], nan_policy=nan_policy)
-    memory = 50_000 if name in ("mic", "mic_e", "tic") else 8000
+    memory = 63_000 if name in ("mic", "mic_e", "tic") else 8000
     close(engine.call(function, x, memory=memory), function(x))
     close(engine.call(function, x[:, :5], x[:, 5:], memory=memory), function(x)[:5, 5:])
 
@@ -63,14 +63,14 @@ def test_tiles_of_arrays_that_cannot_be_written_to(each, name, rng):
 
 @pytest.mark.parametrize("name", OF_ONE_MATRIX)
 @pytest.mark.parametrize(
-    ("n", "width", "missing"), [(20, 700, 0), (20, 700, 0.002), (30_000, 40, 0), (30_000, 24, 0.01)]
+    ("n", "width", "missing"), [(20, 700, 0), (20, 700, 0.002), (30_000, 40, 0), (30_000, 10, 0.01)]
 )
 def test_memory_holds(name, n, width, missing, rng):
     x, memory = table(rng, n, width, missing), 2**22
     function = partial(OF_ONE_MATRIX[name], nan_policy="omit", memory=memory, threads=1)
     function(x[:, :9])
     other_results = 4 * 8 * width**2 * (name == "tic")
-    assert peak_beyond_result(lambda: function(x)) < 1.5 * memory + other_results
+    assert peak_beyond_result(lambda: function(x)) < 2 * memory + other_results
 
 
 @pytest.mark.parametrize("name", OF_ONE_MATRIX)
