@@ -92,12 +92,12 @@ def refuse_fractions(setting: Setting, columns: Columns) -> None:
         )
 
 
-def value_range(backend: Backend, values: Array) -> float:
-    """The greatest value less the least. It is inf if that cannot be told, and NaN if a value is."""
+def value_range(backend: Backend, values: Array) -> tuple[Array, float]:
+    """The least value, and how far above it the greatest is. That is inf if a value is NaN, or it cannot be told."""
     if not backend.can_read_values or 0 in values.shape:
-        return math.inf
+        return None, math.inf
     low, high = (values.min(), values.max()) if is_sparse(values) else (backend.xp.min(values), backend.xp.max(values))
-    return float(high) - float(low) if abs(float(low)) < _MAX_EXACT_OFFSET else math.inf
+    return low, float(high) - float(low) if abs(float(low)) < _MAX_EXACT_OFFSET else math.inf
 
 
 def _codes_of(setting: Setting, values: Array) -> Codes:
@@ -105,15 +105,13 @@ def _codes_of(setting: Setting, values: Array) -> Codes:
     xp, backend = setting.xp, setting.backend
     limits = setting.limits.unreported
     n = values.shape[0]
-    extent = value_range(backend, values)
+    low, extent = value_range(backend, values)
     if extent < MAX_INT8_LEVELS:
-        low = xp.min(values)
         codes = map_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
         return Codes(backend.transposed(codes), int(extent) + 1)
     rank = partial(dense_codes, backend)
     if extent < n and "float" not in dtype_name(values) and _can_scatter(xp, values):
-        low = int(xp.min(values))
-        rank = partial(_codes_by_table, xp, low, low + int(extent))
+        rank = partial(_codes_by_table, xp, int(low), int(low) + int(extent))
     codes = map_rows(backend, rank, backend.transposed(values), limits)
     return Codes(codes, int(xp.max(codes)) + 1 if backend.can_read_values else n)  # it sets the shapes of tables
 

@@ -119,10 +119,13 @@ def _indicators(setting: Setting, codes: Codes) -> Array:
     """A bit for each sample, of shape (levels, variables, words)."""
     xp, backend = setting.xp, setting.backend
     levels = xp.arange(codes.levels, dtype=codes.values.dtype)[:, None, None]
-    blocks = blocks_of(codes.count, backend.tuning.block_numbers * 8 / (codes.levels * codes.sample_count))
+    max_marks = 8 * backend.tuning.block_numbers  # they are bytes, an eighth of a number each
+    if codes.levels * codes.values.size <= max_marks:
+        return bits.packed_words(xp, codes.values == levels, "int64")
+    blocks = blocks_of(codes.count, max_marks / (codes.levels * codes.sample_count))
 
     def packed(rows: Array) -> Array:
-        level_blocks = blocks_of(codes.levels, backend.tuning.block_numbers * 8 / rows.size)
+        level_blocks = blocks_of(codes.levels, max_marks / rows.size)
         words = (bits.packed_words(xp, rows == levels[start:stop], "int64") for start, stop in level_blocks)
         return backend.concat_blocks(words, codes.levels, -3)
 
@@ -147,6 +150,8 @@ def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
         return FilledTile(tile, over_x_levels.reshape(a.count // x.levels, y.levels, -1).sum(axis=1))
 
     side = math.sqrt(backend.block_bytes(setting.limits) / (_BYTES_PER_CELL * x.levels * y.levels))
+    if max(x.count, y.count) <= side:
+        return fill(Tile((0, x.count), (0, y.count), is_diagonal=y is x)).values
     tiles = tiles_of(blocks_of(x.count, side), blocks_of(y.count, side), upper_only=y is x)
     return assemble(backend, (x.count, y.count), map(fill, tiles))
 

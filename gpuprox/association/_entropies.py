@@ -179,7 +179,8 @@ class Information(Statistic):
 
     def _has_few_levels(self, setting: Setting, columns: Columns) -> bool:
         if self.bins is None:
-            return value_range(setting.backend, columns.values) < _FEW_LEVELS
+            _, extent = value_range(setting.backend, columns.values)
+            return extent < _FEW_LEVELS
         return self.bins <= _FEW_LEVELS and not any(columns.is_categorical or ())
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:

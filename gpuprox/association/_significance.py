@@ -140,15 +140,17 @@ class Tally:
 
     def __init__(self, setting: Setting, thresholds: np.ndarray, pools: np.ndarray) -> None:
         self._setting = setting
-        self._thresholds = _lowered(thresholds)
-        self._levels, level_numbers = np.unique(self._thresholds, return_inverse=True)
+        thresholds = _lowered(thresholds)
+        self._levels, level_numbers = np.unique(thresholds, return_inverse=True)
         self._pools, pool_numbers = np.unique(pools, return_inverse=True)
         # A key orders scores by their pool, and then by how many levels they reach.
         self._keys_per_pool = self._levels.size + 1
         keys = pool_numbers * self._keys_per_pool + level_numbers + 1
         self._order = np.argsort(keys)  # searches are much quicker in order
         self._keys = keys[self._order]
+        self._thresholds = thresholds[self._order]
         self._pool_numbers = pool_numbers[self._order]
+        self._largest = np.bincount(pool_numbers, minlength=1).argmax()
         self._totals = np.zeros(self._pools.size, np.int64)
         self._reaching = np.zeros(keys.size, np.int64)
 
@@ -157,15 +159,25 @@ class Tally:
         if not self._keys.size:
             return
         if pools is None:
-            xp = self._setting.xp
-            thresholds = xp.asarray(self._thresholds[self._order], device=self._setting.backend.device)
-            self._reaching += sizes.shape[0] - to_host(xp.searchsorted(xp.sort(sizes, stable=False), thresholds))
-            self._totals += sizes.shape[0]
+            self._add_to_largest_pool(sizes)
             return
+        in_largest = pools == self._pools[self._largest]
+        self._add_to_largest_pool(sizes[self._setting.xp.asarray(in_largest, device=self._setting.backend.device)])
+        self._add_to_pools(to_host(sizes)[~in_largest], pools[~in_largest])
+
+    def _add_to_largest_pool(self, sizes: Array) -> None:
+        """Most scores are usually of one pool, and need only a sort."""
+        xp = self._setting.xp
+        members = slice(*np.searchsorted(self._pool_numbers, [self._largest, self._largest + 1]))
+        thresholds = xp.asarray(self._thresholds[members], device=self._setting.backend.device)
+        self._reaching[members] += sizes.shape[0] - to_host(xp.searchsorted(xp.sort(sizes, stable=False), thresholds))
+        self._totals[self._largest] += sizes.shape[0]
+
+    def _add_to_pools(self, sizes: np.ndarray, pools: np.ndarray) -> None:
         pool_numbers = np.searchsorted(self._pools, pools).clip(max=self._pools.size - 1)
         is_wanted = self._pools[pool_numbers] == pools
         pool_numbers = pool_numbers[is_wanted]
-        wanted = to_host(sizes)[is_wanted]
+        wanted = sizes[is_wanted]
         order = np.argsort(wanted)
         reached = np.searchsorted(self._levels, wanted[order], side="right")
         keys = np.sort(pool_numbers[order] * self._keys_per_pool + reached)

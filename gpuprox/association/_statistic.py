@@ -12,7 +12,7 @@ from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
 from gpuprox.association._undefined import Requirements, warn_of_undefined
-from gpuprox.association._variables import Columns, Setting, distinct
+from gpuprox.association._variables import Columns, Setting, batch_count, distinct
 
 _TILE_BYTES_PER_PAIR = 24  # the first tile, the last one and the next, on their way into the result
 _X_PART = 3 / 4  # of the room for prepared columns. Each block of x has all of y prepared again, so they should be few.
@@ -35,19 +35,23 @@ class Plan(NamedTuple):
     """Raises what `prepare` would, so that a late block is refused before any tile is measured."""
 
 
+def _fits_one_tile(setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float) -> bool:
+    memory = setting.bytes_for(1)
+    height, width = x.count, y.count
+    if plan.column_bytes * (height if y is x else height + width) > memory * input_share:
+        return False
+    return not plan.pair_bytes or plan.pair_bytes * height * width * batch_count(x, y) <= memory * Share.OUTPUT
+
+
 def _blocks(
-    setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float, reader_bytes: float
+    setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float
 ) -> tuple[list[Block], list[Block]]:
     """The blocks of x and of y that make the largest tiles for which there is room."""
-    batches = max(math.prod(side.values.shape[:-2]) for side in (x, y)) or 1
-    max_columns = setting.bytes_for(input_share) / max(1, plan.column_bytes)
-    pair_room = setting.bytes_for(Share.OUTPUT) / batches
-    pair_bytes = plan.pair_bytes + reader_bytes
-    if sum(side.count for side in distinct(x, y)) <= max_columns and x.count * y.count * pair_bytes <= pair_room:
+    if _fits_one_tile(setting, plan, x, y, input_share):
         return [(0, x.count)], [(0, y.count)]
-    max_pairs = pair_room / (pair_bytes + _TILE_BYTES_PER_PAIR)
-    side = math.sqrt(max_pairs)
-    height = min(x.count, max_columns * _X_PART, max(side, max_pairs / y.count))
+    max_columns = setting.bytes_for(input_share) / max(1, plan.column_bytes)
+    max_pairs = setting.bytes_for(Share.OUTPUT) / ((plan.pair_bytes + _TILE_BYTES_PER_PAIR) * batch_count(x, y))
+    height = min(x.count, max_columns * _X_PART, max(math.sqrt(max_pairs), max_pairs / y.count))
     height = max(1, int(height))
     width = min(max_columns - height, max_pairs / height)
     return blocks_of(x.count, height), blocks_of(y.count, width)
@@ -67,49 +71,52 @@ class Statistic(ABC):
         """For a statistic of unordered labels, their codes as rows, with −1 for a missing value."""
         return None
 
-    def tiles(
-        self,
-        setting: Setting,
-        x: Columns,
-        y: Columns,
-        input_share: float = Share.INPUT + Share.INDEX,
-        reader_bytes: float = 0,
-    ) -> Iterator[FilledTile]:
-        """The tiles of the matrix, or of its upper half if y is x. The caller takes `reader_bytes` for each pair."""
-        plan = self.plan(setting, x, y)
-        x_blocks, y_blocks = _blocks(setting, plan, x, y, input_share, reader_bytes)
-        if plan.check and len(x_blocks) + len(y_blocks) > 2:
-            for side in distinct(x, y):
-                plan.check(side)
-        rows = columns = None
-        x_prepared = y_prepared = None
-        for tile in tiles_of(x_blocks, y_blocks, upper_only=y is x):
-            if tile.rows != rows:
-                rows = tile.rows
-                x_prepared = None  # freed before the next is made
-                x_prepared = plan.prepare(x(*rows))
-            if not tile.is_diagonal and tile.columns != columns:
-                columns = tile.columns
-                y_prepared = None
-                y_prepared = plan.prepare(y(*columns))
-            yield _filled(setting, plan, tile, x_prepared, x_prepared if tile.is_diagonal else y_prepared)
-
     def __call__(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix, in the dtype in which it is computed, and with no warning."""
-        return assemble(setting.backend, (x.count, y.count), self.tiles(setting, x, y))
+        return _matrix(setting, self.plan(setting, x, y), x, y, lambda values: values)
 
     def result(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix for a caller: in the result's dtype, and with a warning of what is undefined."""
-        tiles = (one._replace(values=setting.as_result(one.values)) for one in self.tiles(setting, x, y))
-        matrix = setting.as_result(assemble(setting.backend, (x.count, y.count), tiles))
+        matrix = _matrix(setting, self.plan(setting, x, y), x, y, setting.as_result)
         warn_of_undefined(setting, self.requirements, x, y, matrix)
         return matrix
+
+
+def filled_tiles(setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float) -> Iterator[FilledTile]:
+    """The tiles of the matrix, or of its upper half if y is x. Prepared columns keep to `input_share` of `memory`."""
+    x_blocks, y_blocks = _blocks(setting, plan, x, y, input_share)
+    if plan.check and len(x_blocks) + len(y_blocks) > 2:
+        for side in distinct(x, y):
+            plan.check(side)
+    rows = columns = None
+    x_prepared = y_prepared = None
+    for tile in tiles_of(x_blocks, y_blocks, upper_only=y is x):
+        if tile.rows != rows:
+            rows = tile.rows
+            x_prepared = None  # freed before the next is made
+            x_prepared = plan.prepare(x(*rows))
+        if not tile.is_diagonal and tile.columns != columns:
+            columns = tile.columns
+            y_prepared = None
+            y_prepared = plan.prepare(y(*columns))
+        yield _filled(setting, plan, tile, x_prepared, x_prepared if tile.is_diagonal else y_prepared)
 
 
 def _filled(setting: Setting, plan: Plan, tile: Tile, x_prepared: Any, y_prepared: Any) -> FilledTile:
     if tile.is_mirrored:
         setting.limits.report(tile.size)
         if plan.measure_both_ways:
-            values, mirror = plan.measure_both_ways(x_prepared, y_prepared)
-            return FilledTile(tile, values, setting.as_result(mirror))
+            return FilledTile(tile, *plan.measure_both_ways(x_prepared, y_prepared))
     return FilledTile(tile, plan.measure(x_prepared, y_prepared))
+
+
+def _matrix(setting: Setting, plan: Plan, x: Columns, y: Columns, convert: Callable[[Array], Array]) -> Array:
+    input_share = Share.INPUT + Share.INDEX  # a whole matrix needs no index
+    if _fits_one_tile(setting, plan, x, y, input_share):
+        x_prepared = plan.prepare(x)
+        return convert(plan.measure(x_prepared, x_prepared if y is x else plan.prepare(y)))
+    tiles = (
+        FilledTile(tile, convert(values), None if mirror is None else convert(mirror))
+        for tile, values, mirror in filled_tiles(setting, plan, x, y, input_share)
+    )
+    return assemble(setting.backend, (x.count, y.count), tiles)

@@ -23,7 +23,7 @@ from gpuprox.association._mic import mine_statistic
 from gpuprox.association._products import PEARSON
 from gpuprox.association._significance import Pools, Tally, p_value_on_shared_rows, q_values, shuffled
 from gpuprox.association._spearman import SPEARMAN
-from gpuprox.association._statistic import Statistic
+from gpuprox.association._statistic import Statistic, filled_tiles
 from gpuprox.association._variables import Columns, Setting, running, warn_of_doubtful_labels
 from gpuprox.measure import keywords_of
 
@@ -100,7 +100,9 @@ class _PairSearch:
         setting = self.setting if seed is None else self.quiet
         y = self.y if seed is None else shuffled(setting, self.y, seed)
         x = y if self.y is self.x else self.x
-        for tile, values, _ in self.statistic.tiles(setting, x, y, Share.INPUT, _BYTES_PER_SCORE):
+        plan = self.statistic.plan(setting, x, y)
+        plan = plan._replace(pair_bytes=plan.pair_bytes + _BYTES_PER_SCORE, measure_both_ways=None)
+        for tile, values, _ in filled_tiles(setting, plan, x, y, Share.INPUT):
             i = setting.backend.arange(*tile.rows)[:, None]
             j = setting.backend.arange(*tile.columns)
             is_tested = ~setting.xp.isnan(values)
@@ -138,7 +140,8 @@ class _PairSearch:
         for scores in self.scores():
             count = scores.values.shape[0]
             if count and not tested and capacity < self.pair_count:
-                checkpoints = self._thresholds(pools, scores).sample(_MAX_CHECKPOINTS)
+                step = 1 + count // _MAX_CHECKPOINTS
+                checkpoints = self._thresholds(pools, _Scores(scores.values[::step], scores.places[::step])).in_order()
                 tally = Tally(self.setting, *checkpoints)
             self._count(tally, pools, scores)
             best.add(scores)
@@ -179,10 +182,10 @@ class _Thresholds(NamedTuple):
     sizes: np.ndarray
     pools: np.ndarray
 
-    def sample(self, count: int) -> _Thresholds:
-        """Evenly spaced within each pool, and in order of pool and then of falling size."""
-        chosen = np.lexsort((-self.sizes, self.pools))[:: 1 + self.sizes.size // count]
-        return _Thresholds(self.sizes[chosen], self.pools[chosen])
+    def in_order(self) -> _Thresholds:
+        """By pool, and then by falling size."""
+        order = np.lexsort((-self.sizes, self.pools))
+        return _Thresholds(self.sizes[order], self.pools[order])
 
 
 class _Observed(NamedTuple):

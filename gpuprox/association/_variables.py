@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class Columns(NamedTuple):
 
     def loaded(self, xp: Namespace) -> Columns:
         """With values that are dense, and shuffled if they are to be. Only for a block that is known to fit."""
-        if not self.loading_bytes:
+        if not (self.shuffle or is_sparse(self.values)):
             return self
         values = bool_as_uint8(xp, self.values.toarray()) if is_sparse(self.values) else self.values
         if self.shuffle:
@@ -131,11 +131,19 @@ def distinct(x: Columns, y: Columns) -> list[Columns]:
     return [x] if y is x else [x, y]
 
 
-def loaded_blocks(setting: Setting, columns: Columns, bytes_per_value: float) -> Iterator[Columns]:
+def batch_count(x: Columns, y: Columns) -> int:
+    if x.values.ndim == y.values.ndim == 2:
+        return 1
+    return max(1, math.prod(np.broadcast_shapes(x.values.shape[:-2], y.values.shape[:-2])))
+
+
+def loaded_blocks(setting: Setting, columns: Columns, bytes_per_value: float) -> Iterable[Columns]:
     """Dense blocks of the columns, for a step whose temporaries take this much."""
     column_bytes = (bytes_per_value + columns.loading_bytes) * max(1, columns.values_per_column)
-    for block in blocks_of(columns.count, setting.bytes_for(Share.SCRATCH) / column_bytes):
-        yield columns(*block).loaded(setting.xp)
+    max_columns = setting.bytes_for(Share.SCRATCH) / column_bytes
+    if columns.count <= max_columns:
+        return [columns.loaded(setting.xp)]
+    return (columns(*block).loaded(setting.xp) for block in blocks_of(columns.count, max_columns))
 
 
 def may_have_nan(backend: Backend, values: Array) -> bool:
@@ -210,10 +218,10 @@ def compute_matrix(
     """For arrays in memory. `matrices` is how many arrays of the result's size the function holds at once."""
     setting, x, y = to_backend(x, y, nan_policy, limits)
     shape = (x.count, y.count)
-    batches = max(math.prod(x.values.shape[:-2]), math.prod(y.values.shape[:-2]))
-    size = matrices * batches * math.prod(shape) * np.dtype(setting.result_dtype).itemsize
+    pair_count = batch_count(x, y) * math.prod(shape)
+    size = matrices * pair_count * (4 if setting.result_dtype == "float32" else 8)
     setting.backend.ensure_room(size, shape, "use top_pairs, or fewer columns at a time")
-    with running(setting, math.prod(shape)) as setting:
+    with running(setting, pair_count) as setting:
         matrix = setting.route.from_backend(function(setting, x, y))
     warn_of_doubtful_labels(setting)
     return matrix
