@@ -100,6 +100,7 @@ def test_many_levels_take_little_memory(rng):
 def test_a_constant_cannot_be_normalized():
     with pytest.warns(RuntimeWarning, match="column 0 of Y"):
         assert np.isnan(gp.mutual_information([1, 2], [3, 3], normalize="min"))
+    close(gp.mutual_information([[1, 1], [1, np.nan]], [1, 2], normalize="mean"), [0, np.nan])
 
 
 def test_bad_input():

@@ -237,7 +237,9 @@ class MutualInformation(Information):
         if normalize is None:
             self.requirements = Requirements("mutual information", min_rows=1)
         else:
-            self.requirements = Requirements("normalized information", min_rows=1, needs_variation=True)
+            self.requirements = Requirements(
+                "normalized information", min_rows=1, needs_variation=True, one_may_be_constant=normalize == "mean"
+            )
 
     def finish(self, xp: Namespace, entropies: Entropies) -> Array:
         information = entropies.mutual_information(xp)

@@ -26,6 +26,7 @@ class Requirements(NamedTuple):
     min_rows: int
     needs_variation: bool = False
     needs_finite: bool = False
+    one_may_be_constant: bool = False  # the variation may be in either column
 
 
 class _Faults(NamedTuple):
@@ -91,6 +92,8 @@ def warn_of_undefined(setting: Setting, requirements: Requirements, x: Columns, 
         return
     sides = distinct(x, y)
     faults = [_faults(setting, requirements, side) for side in sides]
+    if requirements.one_may_be_constant and not all(found.is_constant.any() for found in faults):
+        faults = [found._replace(is_constant=np.zeros_like(found.is_constant)) for found in faults]
     constants = [(side.argument, side.names, found.is_constant) for side, found in zip(sides, faults)]
     messages = [constant_columns_message(requirements.name, constants)]
     if setting.omits_missing:
