@@ -28,8 +28,8 @@ class ColumnCall:
     ) -> None:
         one_of("nan_policy", nan_policy, NAN_POLICIES)
         refuse_others(resources, tuple(Resources.__annotations__), "this function")
-        self.x = read_columns(X, "X", reads, allow_sparse=True)
-        self.y = self.x if Y is None else read_columns(Y, "Y", reads, allow_sparse=True)
+        self.x = read_columns(X, "X", reads)
+        self.y = self.x if Y is None else read_columns(Y, "Y", reads)
         self.nan_policy = nan_policy
         self.limits = read_limits(resources, Limits())
         self.is_dask = is_dask(self.x.values) or is_dask(self.y.values)

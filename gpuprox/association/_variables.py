@@ -117,10 +117,8 @@ class Setting(NamedTuple):
         return self.xp.asarray(places.copy(), dtype=self.backend.index_dtype, device=self.backend.device)
 
 
-def read_columns(value: Any, argument: str, reads: str = "numbers", allow_sparse: bool = False) -> Columns:
+def read_columns(value: Any, argument: str, reads: str = "numbers") -> Columns:
     """With `reads` "labels", text and categories become codes. With that or "order", no gradient is kept."""
-    if is_sparse(value) and not allow_sparse:
-        raise TypeError(f"{argument} is sparse: make it dense, with {argument}.toarray()")
     data = read_data(value, argument, vector="column", reads=reads)
     array = data.array if reads == "numbers" else detached(data.array)
     return Columns(array, data.names, argument, data.is_vector, data.table, data.is_categorical)
