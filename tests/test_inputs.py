@@ -129,6 +129,10 @@ def test_coordinates_are_found_by_name(names, rng):
     "call",
     [
         lambda table, series: gp.paired_distances(table, series.to_frame()),
+        gp.correlation,
+        gp.mutual_information,
+        gp.mic,
+        gp.top_pairs,
         gp.features.attribute_weights,
         gp.features.Discretizer("entropy").fit,
     ],
@@ -192,3 +196,21 @@ def test_refusals_do_not_suggest_what_would_be_refused_too(rows, advice):
 
 def test_a_metric_in_the_place_of_y():
     close(gp.cdist(VECTORS, "cityblock"), distance.cdist(VECTORS, VECTORS, "cityblock"))
+
+
+@pytest.mark.parametrize("method", ["pearson", "spearman"])
+def test_dates_and_ordered_categories_as_variables(method):
+    numbers = np.array([[0, 0, 1], [1, 2, 5], [5, 1, 2], [9, 2, 8]])
+    sizes = pd.Categorical.from_codes(numbers[:, 1], ["small", "medium", "large"], ordered=True)
+    table = pd.DataFrame({"day": pd.to_datetime(numbers[:, 0], unit="D"), "size": sizes, "count": numbers[:, 2]})
+    close(gp.correlation(table, method=method).to_numpy(), gp.correlation(numbers, method=method))
+
+
+@pytest.mark.parametrize("holder", ["repeated names", "two levels"])
+def test_results_between_columns_keep_the_labels(holder):
+    table = HOLDERS[holder]()
+    pd.testing.assert_frame_equal(gp.correlation(table), table.corr())
+
+
+def test_decimals_are_cut_into_bins():
+    close(gp.entropy([Decimal(k) / 7 for k in range(12)], bins=4), 2)

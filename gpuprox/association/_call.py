@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
 from gpuprox._inputs.arrays import is_dask, is_sparse
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import NAN_POLICIES, Resources, read_limits, refuse_others
@@ -30,6 +31,7 @@ class ColumnCall:
         refuse_others(resources, tuple(Resources.__annotations__), "this function")
         self.x = read_columns(X, "X", reads)
         self.y = self.x if Y is None else read_columns(Y, "Y", reads)
+        check_index_order(row_labels_of(X), row_labels_of(Y), "X", "Y")
         self.nan_policy = nan_policy
         self.limits = read_limits(resources, Limits())
         self.is_dask = is_dask(self.x.values) or is_dask(self.y.values)

@@ -72,8 +72,10 @@ def correlation(
 
 def _precisions(allow_singular: bool, setting: Setting, x: Columns, _: Columns) -> Array:
     values = x.values.tocsr() if is_sparse(x.values) else x.values
+    whitener = Whitener(setting.backend, x.names)
+    whitener.check_row_count(x.row_count, allow_singular)
     moments = summarize_rows(setting.route, partial(Moments.of, full=True), values)
-    factor = Whitener(setting.backend, x.names).of_moments(moments, allow_singular)
+    factor = whitener.of_moments(moments, allow_singular)
     inverse = factor @ factor.mT
     is_defined = setting.omits_missing | (moments.count == x.row_count)
     return setting.as_result(setting.xp.where(is_defined, (inverse + inverse.mT) / 2, math.nan))
