@@ -132,7 +132,7 @@ def test_coordinates_are_found_by_name(names, rng):
         gp.correlation,
         gp.mutual_information,
         gp.mic,
-        gp.top_pairs,
+        lambda table, series: gp.top_pairs(table, series, k=1),
         gp.features.attribute_weights,
         gp.features.Discretizer("entropy").fit,
     ],
