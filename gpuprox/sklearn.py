@@ -7,11 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from gpuprox._inputs.arrays import count_of, is_table, number_of
+from gpuprox._inputs.conversion import as_numpy, holds_numbers
+from gpuprox._inputs.embeddings import embedding_matrix
+from gpuprox._inputs.encoding import takes_categories
 from gpuprox._measures import find_measure
 from gpuprox._messages import optional
 from gpuprox._types import Array
-from gpuprox.measure import Measure
-from gpuprox.reference import Reference
+from gpuprox.reference import Metric, Reference
 
 optional("sklearn", "sklearn")
 
@@ -25,7 +27,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     Args:
         n_neighbors: As in scikit-learn, a row has one more than this, since a fitted row finds itself.
         radius: If given, a row has every neighbour within it instead.
-        metric: A name or a `Measure`.
+        metric: A name, a `Measure` or a `Reference`.
         metric_params: Options of `gpuprox.cdist`, such as `{"p": 3}` or `{"device": "cuda"}`.
 
     >>> from sklearn.cluster import DBSCAN
@@ -40,7 +42,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         n_neighbors: int = 5,
         *,
         radius: float | None = None,
-        metric: str | Measure = "euclidean",
+        metric: Metric = "euclidean",
         metric_params: dict[str, Any] | None = None,
     ) -> None:
         self.n_neighbors = n_neighbors
@@ -51,14 +53,22 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         accepts = find_measure(self.metric).accepts
+        nan_policy = (self.metric_params or {}).get("nan_policy")
+        if isinstance(self.metric, Reference):
+            nan_policy = self.metric._cache.request.nan_policy
         tags.input_tags.sparse = "sparse" in accepts
-        tags.input_tags.allow_nan = "gaps" in accepts or (self.metric_params or {}).get("nan_policy") == "omit"
+        tags.input_tags.allow_nan = "gaps" in accepts or nan_policy == "omit"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     def _validated(self, X: Array, reset: bool) -> Array:
         """X after scikit-learn's checks. A table stays a table, so that its columns are matched by name."""
-        if is_table(X) and find_measure(self.metric).reads in ("codes", "mixed"):
+        if isinstance(X, list | tuple | np.ma.MaskedArray):
+            X = as_numpy(X, "X")  # scikit-learn would drop masks, and make numbers of text
+        elif (embeddings := embedding_matrix(X, "X")) is not None:
+            X = embeddings
+        may_hold_categories = is_table(X) or (isinstance(X, np.ndarray) and not holds_numbers(as_numpy(X, "X")))
+        if may_hold_categories and takes_categories(find_measure(self.metric).reads):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         finite = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
         rows = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)

@@ -50,3 +50,18 @@ def test_tsne():
 def test_mixed_tables():
     frame = pd.DataFrame({"size": [1, 2, None], "kind": ["a", "b", "b"]})
     assert NeighborsTransformer(1, metric="gower").fit_transform(frame)[2, 1] == pytest.approx(0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "metric", "options"),
+    [
+        (np.ma.masked_equal([[1.0, -999], [2, 2], [4, 3]], -999), "cityblock", {"nan_policy": "omit"}),
+        (np.array([["01"], ["1"], ["001"]], object), "hamming", {}),
+        ([["red", 1], ["red", 2], ["blue", 5]], "gower", {}),
+        (pd.DataFrame({"embedding": list(np.eye(3))}), "euclidean", {}),
+        ([[1, np.nan], [2, 2], [4, 3]], gp.Reference([[0, 0], [3, 4]], nan_policy="omit"), {}),
+    ],
+)
+def test_data_is_read_as_cdist_reads_it(rows, metric, options):
+    graph = NeighborsTransformer(2, metric=metric, metric_params=options).fit_transform(rows)
+    np.testing.assert_allclose(graph.toarray(), gp.cdist(rows, rows, metric, **options))
