@@ -56,3 +56,9 @@ def test_its_options_cannot_be_changed(rng):
     rows = rng.random((9, 2))
     with pytest.raises((TypeError, ValueError), match="Reference"):
         gp.pdist(rows, gp.Reference(rows, "seuclidean"), V=[1, 1])
+
+
+@pytest.mark.parametrize("name", ["seuclidean", "gower"])
+def test_an_array_has_the_fitted_columns(name, rng):
+    table = pd.DataFrame(rng.random((9, 2)) * [1, 50], columns=["a", "b"])
+    close(gp.cdist(table[["b", "a"]], table.to_numpy(), gp.Reference(table, name)), gp.cdist(table, metric=name))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from backends import require
 from references import close
+from scipy import sparse
 from scipy.spatial import distance
 
 import gpuprox as gp
@@ -25,6 +26,9 @@ HOLDERS = {
     "masked rows": lambda: [np.ma.masked_array(row) for row in VECTORS],
     "tensors": lambda: [require("torch").asarray(row) for row in VECTORS],
     "pandas arrays": lambda: pd.Series(list(VECTORS)),
+    "pandas tuples": lambda: pd.Series(map(tuple, LISTS)),
+    "objects of arrays": lambda: pd.DataFrame({"embedding": list(VECTORS)}).to_numpy(),
+    "sparse rows": lambda: pd.Series([sparse.csr_matrix(row) for row in VECTORS]),
     "pandas lists": lambda: pd.Series(LISTS),
     "pandas arrow": lambda: pd.Series(LISTS, dtype=pd.ArrowDtype(FIXED)),
     "pandas table": lambda: pd.DataFrame({"embedding": list(VECTORS)}),
@@ -118,11 +122,18 @@ def test_a_code_equals_its_text(metric):
     close(gp.cdist(as_numbers, as_text, metric), [[0, 1, 1], [1, 1, 1]])
 
 
-@pytest.mark.parametrize("names", [("lng", "lat"), ("Longitude", "Latitude"), ("pickup_lon", "pickup_lat")])
+@pytest.mark.parametrize(
+    "names", [("lng", "lat"), ("Longitude", "Latitude"), ("pickup_lon", "pickup_lat"), ("INTPTLON", "INTPTLAT")]
+)
 def test_coordinates_are_found_by_name(names, rng):
     places = rng.uniform(-1, 1, (4, 2))
     table = pd.DataFrame(places[:, ::-1], columns=names)
-    close(gp.cdist(table, places, "haversine"), gp.cdist(places, places, "haversine"))
+    expected = gp.cdist(places, places, "haversine")
+    close(gp.cdist(table, table.iloc[:, ::-1], "haversine"), expected)
+    close(gp.cdist(table.iloc[:, ::-1], places, "haversine"), expected)
+    for x, y in [(table, places), (places, table)]:
+        with pytest.raises(ValueError, match="in another order than haversine takes"):
+            gp.cdist(x, y, "haversine")
 
 
 @pytest.mark.parametrize(
@@ -154,6 +165,7 @@ def test_other_indexes_pair_by_position():
         (["1.5", "2", "n/a", "40", "2"], "numbers, but for values such as 'n/a'"),
         (["$1,200", "$300", "$45", "$45"], "numbers"),
         (["2001-03-01", "2001-03-02", "2001-03-09", "2001-03-09"], "dates"),
+        (["Jan 2001", "Feb 2001", "May 2001"], "dates"),
         (["3/1/2001", "3/2/2001", "3/9/2001", "3/9/2001"], "dates"),
     ],
 )
@@ -166,8 +178,9 @@ def test_values_left_as_text(text, reads_as):
         gp.pdist(table)
 
 
-def test_postcodes_are_not_taken_for_numbers():
-    close(gp.pdist(pd.DataFrame({"code": ["01234", "04321", "09999", "01234"]}), "gower")[:3], [1, 1, 0])
+@pytest.mark.parametrize("codes", [["54321", "04321", "19999", "90210"], ["1.2.10", "1.3.11", "2.0.12", "3.1.10"]])
+def test_codes_are_not_taken_for_numbers_or_dates(codes):
+    close(gp.pdist(pd.DataFrame({"code": codes}), "gower"), np.ones(6))
 
 
 def test_longitudes_in_degrees(eager):
@@ -214,3 +227,74 @@ def test_results_between_columns_keep_the_labels(holder):
 
 def test_decimals_are_cut_into_bins():
     close(gp.entropy([Decimal(k) / 7 for k in range(12)], bins=4), 2)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        pd.period_range("2001", periods=3, freq="M"),
+        pd.date_range("2001", periods=3),
+        pd.date_range("2001", periods=3, tz="Asia/Tokyo"),
+        [dt.time(9), dt.time(7), dt.time(8)],
+        [Decimal("0.1"), Decimal("0.7"), Decimal("0.3")],
+    ],
+)
+def test_ordered_categories_of_any_type(levels):
+    close(gp.pdist(pd.DataFrame({"c": pd.Categorical(levels, levels, ordered=True)}), "gower"), [0.5, 1, 0.5])
+
+
+def test_moments_are_matched_to_the_nanosecond():
+    fine, coarse = (pd.DataFrame({"t": np.array([0, 1], f"M8[{unit}]")}) for unit in ("ns", "s"))
+    close(gp.cdist(coarse, fine, "hamming"), [[0, 1], [1, 1]])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[2**60], [2**60 + 1], [None]],
+        np.ma.masked_equal([[2**60], [2**60 + 1], [0]], 0),
+        pd.DataFrame({"id": pd.array([2**60, 2**60 + 1, None], "Int64")}),
+        pl.DataFrame({"id": [2**60, 2**60 + 1, None]}),
+    ],
+)
+def test_large_integers_beside_a_gap(rows):
+    close(gp.pdist(rows, "hamming"), [1, np.nan, np.nan])
+    with pytest.warns(RuntimeWarning, match="integers that float64 rounds"):
+        gp.pdist(rows)
+
+
+@pytest.mark.parametrize(("text", "value"), [("7.0", 7), ("True", True), ("2001-03-01", dt.date(2001, 3, 1))])
+def test_text_that_matches_no_value(text, value):
+    tables = pd.DataFrame({"c": [text]}), pd.DataFrame({"c": [value]})
+    for x, y in (tables, tables[::-1]):
+        with pytest.warns(UserWarning, match="column 'c' is text in only one table"):
+            gp.cdist(x, y, "hamming")
+
+
+def test_a_reference_column_with_no_values():
+    table = pd.DataFrame({"town": ["a", None], "age": [1, 2]}).astype({"town": object})
+    close(gp.cdist(table, table[1:], "gower"), [[1], [0]])
+    close(gp.cdist(table, table.iloc[1], "gower"), [1, 0])
+
+
+def test_vectors_beside_other_columns_are_refused():
+    with pytest.raises(TypeError, match="pass that column alone"):
+        gp.pdist(pd.DataFrame({"embedding": list(VECTORS), "age": 3}).to_numpy(), "gower")
+
+
+def test_series_with_different_names_are_refused():
+    with pytest.raises(ValueError, match="series with different labels"):
+        gp.pdist((pd.Series({"a": 1, "b": 2}), pd.Series({"a": 1, "c": 2})))
+
+
+def test_gaps_in_text():
+    close(
+        gp.pdist(np.array([["a"], [None], ["b"]], np.dtypes.StringDType(na_object=None)), "hamming"),
+        [np.nan, 1, np.nan],
+    )
+    close(gp.pdist(pl.Series([["a"], None, ["b"]]), "hamming"), [np.nan, 1, np.nan])
+
+
+def test_gowers_options_as_arrays():
+    table = pd.DataFrame({"a": [0, 5], "b": [1, 2]})
+    close(gp.pdist(table, "gower", kinds=pd.Series({"b": "ignore"}), ranges={"a": np.array([0, 20])}), [0.25])

@@ -20,16 +20,21 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = "|".join(
     [
         r"\d{4}[-/]\d\d?([-/]\d\d?)?",
-        r"\d\d?[-/.]\d\d?[-/.](\d\d){1,2}",
-        rf"{_MONTH} \d\d?,? \d{{4}}",
+        r"\d{4}-?q[1-4]",
+        r"\d\d?[-/]\d\d?[-/](\d\d){1,2}",
+        r"\d\d?\.\d\d?\.\d{4}",
+        rf"{_MONTH}[ -](\d\d?,? )?\d{{4}}",
         rf"\d\d?[ -]{_MONTH}[ -](\d\d){{1,2}}",
     ]
 )
 _PATTERNS = {
-    "dates": re.compile(rf"({_DAY})([ T]{_TIME}.*)?|{_TIME}", re.IGNORECASE),
-    # With a sign, a currency, separators or a percent sign. A leading zero marks a code, such as a postcode.
-    "numbers": re.compile(r"[-+]?[$€£]? ?(?!0\d)(\d[\d,]*\.?\d*|\.\d+)(e[-+]?\d+)? ?%?", re.IGNORECASE),
+    "dates": re.compile(rf"([a-z]+, )?({_DAY})([ T]{_TIME}.*)?|{_TIME}", re.IGNORECASE),
+    # With a sign, a currency, separators or a percent sign.
+    "numbers": re.compile(r"[-+]?[$€£]? ?(\d[\d,]*\.?\d*|\.\d+)(e[-+]?\d+)? ?%?", re.IGNORECASE),
 }
+
+
+_CODE = re.compile(r"0\d+")  # a leading zero marks a column of codes, such as postcodes
 
 
 class Misread(NamedTuple):
@@ -45,8 +50,9 @@ class Misread(NamedTuple):
 
     @property
     def conversion(self) -> str:
-        function = "to_numeric" if self.reads_as == "numbers" else "to_datetime"
-        return f"convert it, as pandas.{function}(column, errors='coerce') does"
+        if self.reads_as == "dates":
+            return "convert it with pandas.to_datetime and its format"
+        return "remove any units, separators and placeholders, and convert it with pandas.to_numeric"
 
 
 def misread_text(column: GivenColumn) -> Misread | None:
@@ -54,6 +60,8 @@ def misread_text(column: GivenColumn) -> Misread | None:
         return None
     sample = column.values[:: 1 + len(column.values) // _SAMPLED_VALUES]
     counts = Counter(str(value).strip() for value in sample)
+    if any(map(_CODE.fullmatch, counts)):
+        return None
     for reads_as, pattern in _PATTERNS.items():
         matching = {text for text in counts if pattern.fullmatch(text)}
         if 2 * sum(counts[text] for text in matching) > len(sample):
@@ -80,6 +88,10 @@ def warn_if_not_labels(column: GivenColumn, argument: str) -> None:
     if misread and misread.distinct_count >= _MIN_DISTINCT_LABELS and misread.stray is not None:
         advice = f"{misread.conversion}, or make it categorical if these are labels"
         warn(f"column {column.name!r} of {argument} {misread}, and is taken as labels: {advice}", UserWarning)
+
+
+def warn_of_unmatched_text(name: Any) -> None:
+    warn(f"column {name!r} is text in only one table, and no value matches: give it one dtype in both", UserWarning)
 
 
 def row_labels_of(value: Any) -> Any:

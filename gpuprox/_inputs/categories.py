@@ -22,6 +22,14 @@ def category_key(value: Any) -> Any:
     return value
 
 
+def keys_of(values: np.ndarray) -> list[Any]:
+    if values.dtype.kind not in "mM":
+        return list(map(category_key, values.tolist()))
+    # Equal moments are equal keys, whatever their unit. No one unit holds both centuries and nanoseconds.
+    seconds = values.astype(f"{values.dtype.kind}8[s]")
+    return list(zip(seconds, ((values - seconds) // np.timedelta64(1, "ns")).tolist()))
+
+
 def distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The keys of the distinct values, and each value's place among them."""
     if values.dtype == object:
@@ -29,9 +37,7 @@ def distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
         inverse = np.array([places.setdefault(value, len(places)) for value in values], np.intp)
         return list(map(category_key, places)), inverse
     unique, inverse = np.unique(values, return_inverse=True)
-    if values.dtype.kind in "mM":  # in one unit, so that equal moments are equal keys
-        return list(unique.astype(f"{values.dtype.kind}8[us]")), inverse
-    return list(map(category_key, unique.tolist())), inverse
+    return keys_of(unique), inverse
 
 
 def encode(values: np.ndarray, codes: dict[Any, int], is_ordered: bool) -> tuple[np.ndarray, dict[Any, int]]:

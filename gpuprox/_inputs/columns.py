@@ -16,7 +16,7 @@ class GivenColumn(NamedTuple):
     is_present: np.ndarray
     values: np.ndarray  # of the rows that have one: booleans, numbers, dates, durations, or text and other objects
     is_category: bool = False  # by its dtype, whatever its values are
-    levels: list[Any] | None = None  # of an ordered category
+    levels: np.ndarray | None = None  # of an ordered category
     is_text: bool = False  # by its dtype, even if it has no values
     has_time_zone: bool = False
 

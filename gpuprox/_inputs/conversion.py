@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuprox._inputs.arrays import is_array, is_mapped, is_sparse, library
+from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER
 from gpuprox._inputs.sparse import check_sparse_indices
 from gpuprox._types import Array, dtype_name, result_dtype
 
@@ -21,12 +22,14 @@ _PEEKED_ITEMS = 100  # of an array of objects, to tell whether it holds vectors
 
 def is_missing(item: Any) -> bool:
     """None, NaN, NaT, pandas' NA and NumPy's masked constant."""
+    if getattr(item, "ndim", 0):
+        return False
     equals_itself = item == item
     return item is None or not (isinstance(equals_itself, bool | np.bool_) and equals_itself)
 
 
 def missing_mask(items: np.ndarray) -> np.ndarray:
-    if items.dtype != object:
+    if items.dtype.kind not in "OT":
         return items != items
     return np.fromiter(map(is_missing, items.flat), bool, items.size).reshape(items.shape)
 
@@ -78,8 +81,9 @@ def as_numpy(value: Any, argument: str) -> np.ndarray:
 
 
 def _from_objects(array: np.ndarray, argument: str) -> np.ndarray:
-    if array.ndim == 1 and any(isinstance(item, np.ndarray | list) and np.ndim(item) for item in array[:_PEEKED_ITEMS]):
-        return stack_vectors(array, argument)
+    is_column = array.shape[1:] in ((), (1,))
+    if is_column and any(isinstance(item, np.ndarray | list) and np.ndim(item) for item in array.flat[:_PEEKED_ITEMS]):
+        return stack_vectors(array.flat, argument)
     missing = missing_mask(array)
     if not all(map(is_number, array[~missing])):
         return array
@@ -92,9 +96,24 @@ def stack_vectors(vectors: Iterable[Any], argument: str) -> np.ndarray:
     present = as_numpy([row for row in rows if row is not None], argument)
     if len(present) == len(rows):
         return present
-    matrix = np.full((len(rows), *present.shape[1:]), np.nan, result_dtype((present,)))
+    dtype = result_dtype((present,)) if holds_numbers(present) else object
+    matrix = np.full((len(rows), *present.shape[1:]), np.nan, dtype)
     matrix[[row is not None for row in rows]] = present
     return matrix
+
+
+def with_exact_integers(value: Any, array: Array) -> Array:
+    """`array`, or else the value as objects, if a gap or a float beside them made it round large integers."""
+    if not isinstance(array, np.ndarray) or array.dtype != "float64" or array.ndim > 2:
+        return array
+    was_float = isinstance(value, np.ndarray) and value.dtype == "float64"
+    if was_float or not (np.abs(array) >= LARGEST_EXACT_INTEGER).any():
+        return array
+    items = np.array(value, object)
+    has_large = any(
+        isinstance(item, int | np.integer) and abs(int(item)) > LARGEST_EXACT_INTEGER for item in items.flat
+    )
+    return np.where(np.isnan(array), np.array(None), items) if has_large and items.shape == array.shape else array
 
 
 def stacked(value: Any, argument: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
 from gpuprox._inputs.arrays import is_series, is_sparse, is_table, library
 from gpuprox._inputs.columns import GivenColumn, column_of_array
-from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers
+from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers, with_exact_integers
 from gpuprox._inputs.embeddings import embedding_matrix
 from gpuprox._inputs.encoding import encode_columns, takes_categories
 from gpuprox._inputs.forking import no_fork
@@ -31,6 +31,7 @@ class Data(NamedTuple):
     schema: Schema | None = None  # of a table, a series, or an array of text or objects
     table: Any = None  # as it was given, for results that take its labels
     row_labels: Any = None  # pandas' index
+    found_columns: Sequence[int] | None = None  # where the measure's `column_names` were, if they were found
 
     @property
     def names(self) -> Sequence[Any]:
@@ -85,14 +86,14 @@ class _Reader(NamedTuple):
     alternative: str
 
     def read(self, value: Any) -> Data:
-        if _are_labelled_rows(value):
-            value = type(value[0].to_frame())(value)
+        if _are_labelled_rows(value, self.argument):
+            value = type(value[0].to_frame())(list(value))
         if isinstance(value, np.ndarray | list | tuple):
             return self._array(value)
         if not (is_table(value) or is_series(value) or library(value) == "pyarrow"):
             return self._array(value)
         index = row_labels_of(value)
-        embeddings = embedding_matrix(value, self.argument)
+        embeddings = embedding_matrix(value, self.argument, takes_tuples=not takes_categories(self.reads))
         if embeddings is not None:
             return self._array(embeddings)._replace(row_labels=index)
         if is_table(value):
@@ -104,7 +105,7 @@ class _Reader(NamedTuple):
         return self._series_as_row(value, index)
 
     def _array(self, value: Any) -> Data:
-        array = as_any_array(value, self.argument)
+        array = with_exact_integers(value, as_any_array(value, self.argument))
         is_vector = array.ndim == 1 and self.vector != "keep"
         if is_vector:
             array = _as_matrix(array, self.vector)
@@ -120,7 +121,8 @@ class _Reader(NamedTuple):
             )
         if array.ndim == 0 and self.vector != "keep":
             raise ValueError(f"{self.argument} must be a row or a matrix of rows, got a single number")
-        return Data(array, self.argument, is_vector)
+        has_its_width = like is not None and array.shape[-1:] == (len(like.columns),)
+        return Data(array, self.argument, is_vector, like if has_its_width else None)
 
     def _has_values_to_encode(self, array: Array) -> bool:
         """Text, dates, objects, or integers that may be codes and that a float would round together."""
@@ -136,39 +138,43 @@ class _Reader(NamedTuple):
         return self._matrix_by_columns(row, names, has_names)._replace(is_vector=True)
 
     def _matrix_by_columns(self, matrix: np.ndarray, names: Sequence[Any], has_names: bool) -> Data:
-        order, has_names = self._order(names, has_names)
+        found = self._found_columns(names, has_names)
+        order, has_names = (found, False) if found else (self._order(names, has_names), has_names)
         if order is not None:
             matrix, names = matrix[:, order], [names[k] for k in order]
         is_described = not takes_categories(self.reads) or (self.like and self.like.holds_own_numbers)
         if holds_numbers(matrix) and is_described:
-            return self._plain(matrix, names, has_names)
+            return self._plain(matrix, names, has_names)._replace(found_columns=found)
         columns = [column_of_array(name, items, self.argument) for name, items in zip(names, matrix.T)]
-        return self._encoded(columns, has_names)
+        return self._encoded(columns, has_names)._replace(found_columns=found)
 
     def _table(self, value: Any) -> Data:
         with no_fork:  # narwhals is slow to import, and arrays never need it
             from gpuprox._inputs.tables import Table
 
         table = Table(value, self.argument)
-        order, has_names = self._order(table.names, True)
+        found = self._found_columns(table.names, has_names=True)
+        order = found or self._order(table.names, has_names=True)
         if order is not None:
             table.select(order)
         matrix = None if takes_categories(self.reads) and table.names else table.plain_matrix()
         if matrix is None:
-            return self._encoded(table.columns(), has_names)
-        return self._plain(matrix, table.names, has_names)
+            return self._encoded(table.columns(), has_names=not found)._replace(found_columns=found)
+        return self._plain(matrix, table.names, has_names=not found)._replace(found_columns=found)
 
-    def _order(self, names: Sequence[Any], has_names: bool) -> tuple[list[int] | None, bool]:
-        """Which columns to take, if not all as they stand, and whether their names are still to be matched."""
-        if self.column_names and has_names and (found := find_columns(names, self.column_names)):
-            return found, False
+    def _found_columns(self, names: Sequence[Any], has_names: bool) -> list[int] | None:
+        """Once the measure has found its columns by name, they are matched to the reference's by position."""
+        return find_columns(names, self.column_names) if self.column_names and has_names else None
+
+    def _order(self, names: Sequence[Any], has_names: bool) -> list[int] | None:
+        """Which columns to take to match the reference's, if not all as they stand."""
         if self.like is None:
-            return None, has_names
+            return None
         order = order_like(names, has_names, self.like, self.argument)
         if order is None and len(names) != len(self.like.columns):
             widths = f"got {len(names)} in {self.argument} and {len(self.like.columns)} in the reference"
             raise ValueError(f"X and Y must have the same number of columns, {widths}")
-        return order, has_names
+        return order
 
     def _plain(self, matrix: np.ndarray, names: Sequence[Any], has_names: bool) -> Data:
         return Data(matrix, self.argument, schema=self.like or Schema(tuple(map(Column, names)), has_names))
@@ -186,12 +192,21 @@ class _Reader(NamedTuple):
         return Data(matrix, self.argument, schema=Schema(tuple(columns), has_names))
 
 
-def _are_labelled_rows(value: Any) -> bool:
+def _is_pandas_series(value: Any) -> bool:
+    return is_series(value) and row_labels_of(value) is not None
+
+
+def _are_labelled_rows(value: Any, argument: str) -> bool:
     """Whether this is a list of pandas' series with the same labels, which may be in any order."""
-    if not (isinstance(value, list) and value and all(is_series(row) and hasattr(row, "iloc") for row in value)):
+    if not (
+        isinstance(value, list | tuple) and value and all(is_series(row) and hasattr(row, "iloc") for row in value)
+    ):
         return False
     labels = set(value[0].index)
-    return all(row.index.is_unique and set(row.index) == labels for row in value)
+    are_alike = all(set(row.index) == labels for row in value)
+    if not are_alike and all(isinstance(label, str) for row in value for label in row.index):
+        raise ValueError(f"{argument} holds series with different labels: align them with pandas.DataFrame({argument})")
+    return are_alike and all(row.index.is_unique for row in value)
 
 
 def _as_matrix(array: Array, vector: VectorAs) -> Array:

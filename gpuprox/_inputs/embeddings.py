@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._inputs.arrays import is_table, library
+from gpuprox._inputs.arrays import is_sparse, is_table, library
 from gpuprox._inputs.conversion import as_any_array, stack_vectors
 
 
@@ -41,22 +41,25 @@ def _from_polars(series: Any, argument: str) -> np.ndarray | None:
     return series.to_numpy() if kind == "Array" else None
 
 
-def _from_pandas(series: Any, argument: str) -> Any:
+def _from_pandas(series: Any, argument: str, takes_tuples: bool) -> Any:
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _from_arrow(series.array.__arrow_array__(), argument)
     if series.dtype != object or series.isna().all():
         return None
     first = series.dropna().iloc[0]
-    if isinstance(first, np.ndarray | list):
+    if isinstance(first, np.ndarray | list) or (takes_tuples and isinstance(first, tuple)):
         return stack_vectors(series, argument)
-    return as_any_array(list(series), argument) if hasattr(first, "__dlpack__") else None
+    return as_any_array(list(series), argument) if hasattr(first, "__dlpack__") or is_sparse(first) else None
 
 
-def embedding_matrix(value: Any, argument: str) -> Any:
-    """The matrix of a series, an Arrow array, or a table of one column. None if it does not hold vectors."""
+def embedding_matrix(value: Any, argument: str, takes_tuples: bool = True) -> Any:
+    """The matrix of a series, an Arrow array, or a table of one column. None if it does not hold vectors.
+
+    Without `takes_tuples`, a tuple is one value, as a category may be.
+    """
     column = _only_column(value) if is_table(value) else value
     if library(column) == "pyarrow":
         return _from_arrow(column, argument)
     if library(column) == "polars":
         return _from_polars(column, argument)
-    return _from_pandas(column, argument) if hasattr(column, "iloc") else None
+    return _from_pandas(column, argument, takes_tuples) if hasattr(column, "iloc") else None

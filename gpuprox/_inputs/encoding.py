@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,7 @@ from gpuprox._messages import warn
 
 _SECOND = np.timedelta64(1, "s")
 _UNSEEN_TEXT = -(2.0**52)  # in a column of numeric codes, the codes for text start here
-# What may become of a column that is not numbers: see `Measure.reads`, and "labels" and "order" in `read_data`.
-_READS_CATEGORIES = ("codes", "mixed", "labels")
+_READS_CATEGORIES = ("codes", "mixed", "labels")  # see `reads` in `read_data`
 
 
 def _inferred_kind(column: GivenColumn) -> str:
@@ -27,22 +26,27 @@ def _inferred_kind(column: GivenColumn) -> str:
     return "binary" if column.values.dtype == bool else "numeric"
 
 
+def _is_text(values: np.ndarray) -> bool:
+    return values.dtype.kind in "OUT"
+
+
 def _describe(column: GivenColumn, kind: str) -> Column:
     """How a column of the reference becomes numbers."""
     name, values = column.name, column.values
     if kind == "ordinal" and column.levels is not None:
-        codes = {categories.category_key(level): k for k, level in enumerate(column.levels)}
-        return Column(name, kind, codes, declared_range=max(0, len(column.levels) - 1))
+        codes = {key: k for k, key in enumerate(categories.keys_of(column.levels))}
+        return Column(name, kind, codes, declared_range=max(0, len(column.levels) - 1), is_text=_is_text(values))
     is_too_large = exceeds_float64(np, values)
     if kind in ("nominal", "binary") and (column.holds != "numbers" or is_too_large):
-        return Column(name, kind, codes={})
+        return Column(name, kind, codes={}, is_text=_is_text(values))
     if kind in ("numeric", "ordinal", "asymmetric") and values.dtype.kind not in "biufmM":
         needs = "an ordered category or enum, which declares its levels" if kind == "ordinal" else "numbers"
         raise TypeError(f"column {name!r} holds {column.holds}, but to be {kind} it needs {needs}")
     if values.dtype.kind in "mM":
         origin = values[0] if values.size else np.zeros((), values.dtype)[()]
         return Column(name, kind, origin=origin, has_time_zone=column.has_time_zone)
-    return Column(name, kind, origin=int(values.min()) if is_too_large and kind != "asymmetric" else None)
+    origin = int(values.min()) if is_too_large and kind != "asymmetric" else None
+    return Column(name, kind, origin=origin, is_empty=not values.size)
 
 
 def _seconds_since(values: np.ndarray, origin: Any) -> np.ndarray:
@@ -62,11 +66,19 @@ def _numbers(given: GivenColumn, column: Column, argument: str) -> tuple[Any, Co
     values = given.values
     if column.kind == "ignore" or not values.size:
         return np.zeros(values.size), column
+    if column.is_empty and given.holds != "numbers":
+        return np.full(values.size, np.nan), column
     if column.codes is not None:
         numbers, codes = categories.encode(values, column.codes, is_ordered=column.kind == "ordinal")
+        is_known = (numbers >= 0) & (numbers < len(column.codes))
+        if column.codes and _is_text(values) != column.is_text and not is_known.any():
+            ambiguity.warn_of_unmatched_text(column.name)
         return numbers, column._replace(codes=codes)
-    if column.kind in ("nominal", "binary") and values.dtype.kind in "OUT":
-        return _text_among_numeric_codes(values), column
+    if column.kind in ("nominal", "binary") and _is_text(values):
+        numbers = _text_among_numeric_codes(values)
+        if (numbers <= _UNSEEN_TEXT).all():
+            ambiguity.warn_of_unmatched_text(column.name)
+        return numbers, column
     is_temporal = isinstance(column.origin, np.generic)
     if values.dtype.kind not in (column.origin.dtype.kind if is_temporal else "biuf"):
         misread = ambiguity.misread_text(given)
@@ -80,12 +92,13 @@ def _numbers(given: GivenColumn, column: Column, argument: str) -> tuple[Any, Co
 
 
 def _declared_kinds(kinds: Any, names: Sequence[Any]) -> list[str | None]:
-    if isinstance(kinds, Mapping):
+    if hasattr(kinds, "items"):
+        kinds = dict(kinds.items())
         by_position = [None if k in names else kinds.get(k) for k in range(len(names))]
         return [kinds.get(name, kind) for name, kind in zip(names, by_position)]
     if isinstance(kinds, str):
         raise TypeError(f"kinds must be a mapping from columns or a sequence, got {kinds!r}")
-    return [*(kinds or ()), *[None] * len(names)]
+    return [*(() if kinds is None else kinds), *[None] * len(names)]
 
 
 def _ranked(column: GivenColumn) -> GivenColumn:
@@ -125,7 +138,8 @@ def _quantities(column: GivenColumn, argument: str, takes_order: bool, alternati
     if column.holds == "complex numbers":
         raise TypeError(f"{subject}: pass its real part or its magnitude")
     if misread := ambiguity.misread_text(column):
-        raise TypeError(f"column {column.name!r} of {argument} {misread}: {misread.conversion}")
+        then = ", and then to seconds" if misread.reads_as == "dates" and not takes_order else ""
+        raise TypeError(f"column {column.name!r} of {argument} {misread}: {misread.conversion}{then}")
     raise TypeError(f"{subject}: drop or encode that column{alternative}")
 
 

@@ -42,6 +42,8 @@ def find_columns(names: Sequence[Any], wanted: Sequence[Collection[str]]) -> lis
     for words in wanted:
         exact = [k for k, name in enumerate(names) if str(name).lower() in words]
         matches = exact or [k for k, name in enumerate(names) if _words(name) & set(words)]
+        if not matches and len(names) == len(wanted):  # with no other columns, a part of a word is enough
+            matches = [k for k, name in enumerate(names) if any(word in str(name).lower() for word in words)]
         if len(matches) != 1:
             return None
         places += matches

@@ -14,6 +14,8 @@ class Column(NamedTuple):
     origin: Any = None  # taken from dates, durations and integers that no float holds
     declared_range: int | None = None
     has_time_zone: bool = False
+    is_text: bool = False
+    is_empty: bool = False  # it had no value, so its dtype says nothing
 
 
 class Schema(NamedTuple):

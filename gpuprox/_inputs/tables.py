@@ -8,7 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from gpuprox._inputs.columns import GivenColumn, given_column
+from gpuprox._inputs.columns import GivenColumn, column_of_array, given_column
 
 
 def as_frame(table: Any, argument: str) -> Any:
@@ -29,6 +29,12 @@ def _levels(series: Any) -> list[Any] | None:
     return series.to_arrow().dictionary.to_pylist()
 
 
+def _typed_levels(series: Any, name: Any, argument: str) -> np.ndarray | None:
+    """They are converted as the values are, so that the two still match."""
+    levels = _levels(series)
+    return None if levels is None else column_of_array(name, np.fromiter(levels, object), argument).values
+
+
 def _given_column(series: Any, name: Any, argument: str) -> GivenColumn:
     dtype = series.dtype
     is_present = ~np.asarray(series.is_null().to_numpy(), bool)
@@ -39,7 +45,7 @@ def _given_column(series: Any, name: Any, argument: str) -> GivenColumn:
         np.asarray(present.to_numpy()),
         argument,
         is_category=dtype in (nw.Categorical, nw.Enum),
-        levels=_levels(series),
+        levels=_typed_levels(series, name, argument),
         # pandas' objects are called text if the first few of them are.
         is_text=dtype == nw.String and getattr(series.to_native(), "dtype", None) is not np.dtype(object),
         has_time_zone=getattr(dtype, "time_zone", None) is not None,
@@ -72,7 +78,8 @@ class Table:
         if len(dtypes) > 1 or not all(dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes):
             return None
         matrix = self._frame.to_numpy() if dtypes else np.empty((len(self._frame), 0))
-        return matrix if matrix.dtype.kind in "biuf" else None
+        has_integer_gaps = matrix.dtype.kind == "f" and any(dtype.is_integer() for dtype in dtypes)
+        return matrix if matrix.dtype.kind in "biuf" and not has_integer_gaps else None
 
     def columns(self) -> list[GivenColumn]:
         pairs = zip(self._frame.iter_columns(), self.names)

@@ -48,7 +48,11 @@ def _kinds(context: FitContext, given: Any) -> list[str]:
 
 def _span(size: Any) -> float:
     """A range given as a number, a duration, or its two ends."""
-    size = size[1] - size[0] if isinstance(size, tuple | list) else size
+    if isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1:
+        if len(size) != 2 or any(isinstance(end, str) for end in size):
+            raise TypeError(f"ranges takes a number, a duration, or two ends that are numbers or dates, got {size!r}")
+        low, high = size
+        size = high - low
     if type(size).__name__ == "timedelta64":
         return float(size / type(size)(1, "s"))
     return size.total_seconds() if isinstance(size, timedelta) else float(size)

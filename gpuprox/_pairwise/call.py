@@ -34,6 +34,17 @@ def _dtype_of_out(out: Array, requested: str | None) -> str:
     return name
 
 
+def _check_column_order(data: Data, like: Data, measure_name: str) -> None:
+    """Beside a table whose columns the measure reorders, unnamed ones could be in either order."""
+    for named, unnamed in ((data, like), (like, data)):
+        found = named.found_columns
+        if found and list(found) != sorted(found) and not unnamed.found_columns:
+            raise ValueError(
+                f"{named.argument} has its columns in another order than {measure_name} takes, and those of "
+                f"{unnamed.argument} have no such names: name them too, or put both in the measure's order"
+            )
+
+
 def read_rows(value: Any, argument: str, request: Request, like: Data | None = None) -> Data:
     """Rows as a measure reads them. With `like`, their columns and categories are matched to that reference's."""
     measure = request.measure
@@ -51,6 +62,8 @@ def read_rows(value: Any, argument: str, request: Request, like: Data | None = N
             f"{argument} has text, categories or dates, but the reference has only numbers: "
             "give both as tables with the same columns"
         )
+    if like and measure.column_names:
+        _check_column_order(data, like, measure.name)
     return data
 
 
