@@ -196,11 +196,13 @@ def _is_pandas_series(value: Any) -> bool:
     return is_series(value) and row_labels_of(value) is not None
 
 
+def _is_pandas_series(value: Any) -> bool:
+    return hasattr(value, "iloc") and is_series(value)
+
+
 def _are_labelled_rows(value: Any, argument: str) -> bool:
     """Whether this is a list of pandas' series with the same labels, which may be in any order."""
-    if not (
-        isinstance(value, list | tuple) and value and all(is_series(row) and hasattr(row, "iloc") for row in value)
-    ):
+    if not (isinstance(value, list | tuple) and value and all(map(_is_pandas_series, value))):
         return False
     labels = set(value[0].index)
     are_alike = all(set(row.index) == labels for row in value)
