@@ -262,10 +262,12 @@ class Linear(Statistic):
         column_bytes = (
             _PRODUCT_BYTES_PER_VALUE * _MIN_PRODUCT_ROWS * values_per_column / max(_MIN_PRODUCT_ROWS, x.row_count)
         )
+        pair_bytes: float = _OMIT_BYTES_PER_PAIR if omit else _PRODUCT_BYTES_PER_PAIR
         if any(side.shuffle for side in distinct(x, y)):
             column_bytes = max(column_bytes, 8 * values_per_column)
+        else:  # no prepared column is held, so a tile may take their share too
+            pair_bytes *= Share.OUTPUT / (Share.OUTPUT + Share.INPUT)
         measure = partial(_on_shared_rows if omit else _by_products, setting, self.is_correlation)
-        pair_bytes = _OMIT_BYTES_PER_PAIR if omit else _PRODUCT_BYTES_PER_PAIR
         return Plan(partial(_summarized, setting), measure, column_bytes, pair_bytes)
 
 
