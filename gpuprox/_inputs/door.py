@@ -193,10 +193,6 @@ class _Reader(NamedTuple):
 
 
 def _is_pandas_series(value: Any) -> bool:
-    return is_series(value) and row_labels_of(value) is not None
-
-
-def _is_pandas_series(value: Any) -> bool:
     return hasattr(value, "iloc") and is_series(value)
 
 
