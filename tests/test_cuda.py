@@ -42,11 +42,9 @@ def check_compiles(sources, doubles=True):
 def test_every_measure_compiles(gpu, launched, name, real, rng):
     x = gpu.asarray(sample(rng, name, 14, real=real))
     reference = gp.Reference(x, name, **OPTIONS.get(name, {}))
-    if "mahalanobis" in name:
-        launched.clear()  # whitening is in float64 by design
     reference.cdist()
-    # CUDA's own sine reduces very large angles in double precision.
-    check_compiles(launched, doubles=real == "float64" or name == "haversine")
+    # CUDA's own sine reduces very large angles in double precision, and whitened rows are always in float64.
+    check_compiles(launched, doubles=real == "float64" or name in ("haversine", "mahalanobis", "sqmahalanobis"))
 
 
 @pytest.mark.parametrize(
