@@ -277,9 +277,13 @@ def test_a_reference_column_with_no_values():
     close(gp.cdist(table, table.iloc[1], "gower"), [1, 0])
 
 
-def test_vectors_beside_other_columns_are_refused():
-    with pytest.raises(TypeError, match="pass that column alone"):
-        gp.pdist(pd.DataFrame({"embedding": list(VECTORS), "age": 3}).to_numpy(), "gower")
+def test_vectors_beside_other_columns_are_refused_unless_ignored():
+    table = pd.DataFrame({"embedding": LISTS, "age": VECTORS[:, 0]})
+    for rows in (table, table.to_numpy(), pl.from_pandas(table)):
+        for metric in ("gower", "hamming", "euclidean"):
+            with pytest.raises(TypeError, match="pass that column alone"):
+                gp.pdist(rows, metric)
+        close(gp.cdist(rows, rows[:], "gower", kinds={0: "ignore"}), gp.cdist(VECTORS[:, :1], metric="gower"))
 
 
 def test_series_with_different_names_are_refused():

@@ -19,14 +19,24 @@ class GivenColumn(NamedTuple):
     levels: np.ndarray | None = None  # of an ordered category
     is_text: bool = False  # by its dtype, even if it has no values
     has_time_zone: bool = False
+    container: str | None = None  # the type of its items, if each is a list or the like
 
     @property
     def holds(self) -> str:
         """What it holds, in words."""
         if self.is_category:
             return "categories"
+        if self.container:
+            return "containers"
         words = {"M": "dates", "m": "durations", "c": "complex numbers"} | dict.fromkeys("biuf", "numbers")
         return "text" if self.is_text else words.get(self.values.dtype.kind, "text")
+
+    def require_single_values(self, argument: str) -> None:
+        if self.container:
+            raise TypeError(
+                f"column {self.name!r} of {argument} holds a {self.container} in each row, not a single value: "
+                "drop it or, if it holds vectors, pass that column alone"
+            )
 
 
 def _in_utc(moment: Any) -> Any:
@@ -64,10 +74,7 @@ def _typed(column: GivenColumn, argument: str) -> GivenColumn:
     if all(hasattr(item, "to_timestamp") for item in one_of_each_type):  # pandas' periods, by their starts
         return column._replace(values=_converted(items, lambda period: period.to_timestamp(), "datetime64[us]"))
     if unhashable := [type(item).__name__ for item in one_of_each_type if type(item).__hash__ is None]:
-        raise TypeError(
-            f"column {column.name!r} of {argument} holds a {unhashable[0]} in each row, not a single value: "
-            "drop it or, if it holds vectors, pass that column alone"
-        )
+        return column._replace(container=unhashable[0])
     return column
 
 

@@ -115,6 +115,8 @@ def _mixed_matrix(
     matrix = np.full((len(given), len(given[0].is_present)), np.nan)
     columns = []
     for k, (column, declared) in enumerate(zip(given, _declared_kinds(kinds, [column.name for column in given]))):
+        if declared != "ignore":
+            column.require_single_values(argument)
         if reads == "labels":
             ambiguity.warn_if_not_labels(column, argument)
             column = _ranked(column)
@@ -130,6 +132,7 @@ def _mixed_matrix(
 
 def _quantities(column: GivenColumn, argument: str, takes_order: bool, alternative: str) -> np.ndarray:
     """A column's values as numbers. With `takes_order`, dates count in seconds and ordered categories by position."""
+    column.require_single_values(argument)
     if column.holds == "numbers" or not column.values.size:
         return column.values if column.values.dtype.kind in "biuf" else np.zeros(0)
     if takes_order and (column.levels is not None or column.holds in ("dates", "durations")):
