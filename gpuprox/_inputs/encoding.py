@@ -10,6 +10,7 @@ import numpy as np
 from gpuprox._inputs import ambiguity, categories
 from gpuprox._inputs.columns import GivenColumn
 from gpuprox._inputs.integers import exceeds_float64
+from gpuprox._inputs.matching import by_name_or_position
 from gpuprox._inputs.schema import Column
 from gpuprox._messages import warn
 
@@ -93,9 +94,7 @@ def _numbers(given: GivenColumn, column: Column, argument: str) -> tuple[Any, Co
 
 def _declared_kinds(kinds: Any, names: Sequence[Any]) -> list[str | None]:
     if hasattr(kinds, "items"):
-        kinds = dict(kinds.items())
-        by_position = [None if k in names else kinds.get(k) for k in range(len(names))]
-        return [kinds.get(name, kind) for name, kind in zip(names, by_position)]
+        return by_name_or_position(dict(kinds.items()), names, [None] * len(names))
     if isinstance(kinds, str):
         raise TypeError(f"kinds must be a mapping from columns or a sequence, got {kinds!r}")
     return [*(() if kinds is None else kinds), *[None] * len(names)]

@@ -1,9 +1,9 @@
-"""Put a table's columns in the order of the reference's, or in the order that a measure needs."""
+"""Match a table's columns to the reference's, to those that a measure needs, or to the keys of an option."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gpuprox._inputs.schema import Schema
@@ -29,6 +29,13 @@ def order_like(names: Sequence[Any], has_names: bool, like: Schema, argument: st
         raise ValueError(f"{argument} lacks {listed('column', lacking)}: tables are matched by column name")
     extra = [name for name in names if name not in set(wanted)]
     raise ValueError(f"{argument} has the extra {listed('column', extra)}: tables are matched by column name")
+
+
+def by_name_or_position(given: Mapping[Any, Any], names: Sequence[Any], defaults: Sequence[Any]) -> list[Any]:
+    """A value for each column. A key that is a column's name is never also taken as a position."""
+    known = set(names)
+    by_position = [default if k in known else given.get(k, default) for k, default in enumerate(defaults)]
+    return [given.get(name, value) for name, value in zip(names, by_position)]
 
 
 def _words(name: Any) -> set[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from gpuprox._backends.routes import Route
 from gpuprox._inputs.arrays import is_table
 from gpuprox._inputs.door import read_data
+from gpuprox._inputs.matching import by_name_or_position
 from gpuprox._inputs.schema import Column, Schema
 from gpuprox._messages import listed
 from gpuprox._numerics.whitening import Whitener
@@ -88,9 +89,7 @@ class FitContext:
             raise ValueError(
                 f"{argument} names {listed('column', unknown)}, but the data has {listed('column', self.names)}"
             )
-        names = set(self.names)  # a key that is a name is not also a position
-        by_position = [default if k in names else values.get(k, default) for k, default in enumerate(defaults)]
-        return [values.get(name, value) for name, value in zip(self.names, by_position)]
+        return by_name_or_position(values, self.names, defaults)
 
     def _is_labelled_by_column(self, given: Any) -> bool:
         """A series is matched by label, unless the data's columns have no names and its labels are not theirs."""
