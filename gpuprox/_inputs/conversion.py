@@ -156,6 +156,12 @@ def as_array(value: Any, argument: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative and value.dtype.isbuiltin == 1:
         return value
     array = as_any_array(value, argument)
+    require_real_numbers(array, value, argument)
+    return array
+
+
+def require_real_numbers(array: Array, value: Any, argument: str) -> None:
+    """`value` is what the caller gave, and `array` is what it became."""
     name = dtype_name(array)
     if library(array) == "torch" and "sparse" in str(getattr(array, "layout", "")):
         raise TypeError(f"{argument} is a sparse tensor: make it dense, or pass a SciPy or CuPy sparse matrix")
@@ -167,4 +173,3 @@ def as_array(value: Any, argument: str) -> Array:
         raise TypeError(f"{argument} must hold numbers, got {reprlib.repr(value)}: pass an array, a list or a table")
     if not holds_numbers(array):
         raise TypeError(f"{argument} must hold numbers, got {name} values: convert them, as with astype(float)")
-    return array

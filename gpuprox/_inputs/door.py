@@ -10,7 +10,7 @@ import numpy as np
 from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
 from gpuprox._inputs.arrays import is_series, is_sparse, is_table, library
 from gpuprox._inputs.columns import GivenColumn, column_of_array
-from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers, with_exact_integers
+from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers, require_real_numbers, with_exact_integers
 from gpuprox._inputs.embeddings import embedding_matrix
 from gpuprox._inputs.encoding import encode_columns, takes_categories
 from gpuprox._inputs.forking import no_fork
@@ -114,7 +114,7 @@ class _Reader(NamedTuple):
         if array.ndim == 2 and array.shape[1] and (self._has_values_to_encode(array) or must_take_codes):
             data = self._matrix_by_columns(np.asarray(array), range(array.shape[1]), has_names=False)
             return data._replace(is_vector=is_vector)
-        array = as_array(array if holds_numbers(array) else value, self.argument)
+        require_real_numbers(array, value, self.argument)
         if like and not like.holds_own_numbers:
             raise TypeError(
                 f"{self.argument} must be a table, because the reference has categories or dates to match by value"
