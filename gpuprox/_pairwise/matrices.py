@@ -15,6 +15,7 @@ from gpuprox._compiler.reductions import Condensed, Matrix, Paired
 from gpuprox._inputs.limits import Share
 from gpuprox._messages import warn
 from gpuprox._numerics.condensed import condensed_offset
+from gpuprox._numerics.missing import may_have_nan
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
@@ -54,7 +55,7 @@ def warn_of_undefined_pairs(comparison: Comparison, result: Array) -> None:
     if not (fit.programs.omits_missing and fit.measure.undefined) or comparison.has_warned:
         return
     xp = storage.xp
-    if math.prod(result.shape) and storage.is_true(xp.isnan(xp.max(result))):
+    if storage.can_read_values and may_have_nan(storage, result):
         first = tuple(int(places[0]) for places in xp.nonzero(xp.isnan(result)))
         warn(
             f"{fit.measure.name} is NaN for pairs of rows that {fit.measure.undefined} on the columns that both have, "

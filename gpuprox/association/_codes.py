@@ -12,9 +12,10 @@ from gpuprox._messages import MAX_LISTED, listed
 from gpuprox._numerics.binning import bin_numbers, frequency_cuts
 from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.exact import difference, distant_origin
+from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import run_starts
 from gpuprox._types import Array, Namespace, dtype_name
-from gpuprox.association._variables import Columns, Setting, loaded_blocks, may_have_nan
+from gpuprox.association._variables import Columns, Setting, loaded_blocks
 
 MAX_INT8_LEVELS = 127
 _MAX_EXACT_OFFSET = 2**52  # beyond this, a range cannot be told from floats

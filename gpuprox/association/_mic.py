@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.options import NanPolicy, Resources
+from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import Sorted
 from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
 from gpuprox._ranges import Block
@@ -21,7 +22,7 @@ from gpuprox.association._call import ColumnCall
 from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters
 from gpuprox.association._statistic import Plan, Statistic
 from gpuprox.association._undefined import Requirements
-from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, may_have_nan, running
+from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, running
 
 Estimator = Literal["approx", "e"]
 _ALL_STATISTICS = ("mic", "mas", "mev", "mcn", "tic")

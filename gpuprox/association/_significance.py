@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprox._inputs.limits import Share
+from gpuprox._numerics.missing import may_have_nan
 from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._statistic import Statistic
-from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks, may_have_nan
+from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks
 
 _BYTES_PER_VALUE = 48
 _ROUNDING_STEPS = 64  # by which equal scores may differ, in units of the last place

@@ -16,8 +16,9 @@ from gpuprox._inputs.arrays import detached, is_sparse
 from gpuprox._inputs.door import read_data
 from gpuprox._inputs.limits import Limits, Share, progress_bar
 from gpuprox._messages import listed, warn
+from gpuprox._numerics.missing import may_have_nan
 from gpuprox._ranges import blocks_of
-from gpuprox._types import Array, Namespace, bool_as_uint8, dtype_name, result_dtype, widest_float
+from gpuprox._types import Array, Namespace, bool_as_uint8, result_dtype, widest_float
 
 _DENSE_BYTES_PER_VALUE = 8
 _SHUFFLE_BYTES_PER_VALUE = 48  # its keys, two orders and the copies that they gather
@@ -142,14 +143,6 @@ def loaded_blocks(setting: Setting, columns: Columns, bytes_per_value: float) ->
     if columns.count <= max_columns:
         return [columns.loaded(setting.xp)]
     return (columns(*block).loaded(setting.xp) for block in blocks_of(columns.count, max_columns))
-
-
-def may_have_nan(backend: Backend, values: Array) -> bool:
-    if "float" not in dtype_name(values):
-        return False
-    stored = values.data if is_sparse(values) else values
-    # The maximum is NaN if any value is, and needs no temporary.
-    return 0 not in stored.shape and backend.may_be_true(backend.xp.isnan(backend.xp.max(stored)))
 
 
 def has_rows_to_omit(setting: Setting, x: Columns, y: Columns) -> bool:
