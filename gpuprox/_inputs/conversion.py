@@ -103,7 +103,10 @@ def stack_vectors(vectors: Iterable[Any], argument: str) -> np.ndarray:
 
 
 def with_exact_integers(value: Any, array: Array) -> Array:
-    """`array`, or else the value as objects, if a gap or a float beside them made it round large integers."""
+    """Undo the rounding of large integers that were converted to float64 because of a gap or a float beside them.
+
+    `array` is `value` after conversion. The result is an array of objects if any was rounded, and otherwise `array`.
+    """
     if not isinstance(array, np.ndarray) or array.dtype != "float64" or array.ndim > 2:
         return array
     was_float = isinstance(value, np.ndarray) and value.dtype == "float64"

@@ -139,7 +139,8 @@ class _Reader(NamedTuple):
 
     def _matrix_by_columns(self, matrix: np.ndarray, names: Sequence[Any], has_names: bool) -> Data:
         found = self._found_columns(names, has_names)
-        order, has_names = (found, False) if found else (self._order(names, has_names), has_names)
+        order = found or self._order(names, has_names)
+        has_names = has_names and not found
         if order is not None:
             matrix, names = matrix[:, order], [names[k] for k in order]
         is_described = not takes_categories(self.reads) or (self.like and self.like.holds_own_numbers)
@@ -163,7 +164,7 @@ class _Reader(NamedTuple):
         return self._plain(matrix, table.names, has_names=not found)._replace(found_columns=found)
 
     def _found_columns(self, names: Sequence[Any], has_names: bool) -> list[int] | None:
-        """Once the measure has found its columns by name, they are matched to the reference's by position."""
+        """The positions of the columns that the measure asks for by name, such as latitude and longitude."""
         return find_columns(names, self.column_names) if self.column_names and has_names else None
 
     def _order(self, names: Sequence[Any], has_names: bool) -> list[int] | None:

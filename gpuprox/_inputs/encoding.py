@@ -101,7 +101,7 @@ def _declared_kinds(kinds: Any, names: Sequence[Any]) -> list[str | None]:
 
 
 def _ranked(column: GivenColumn) -> GivenColumn:
-    """As labels, only the order of dates and of large integers counts, and no float need hold them."""
+    """Replace dates and large integers by their ranks, which float64 holds exactly. Labels need nothing more."""
     if column.is_category or not (column.values.dtype.kind in "mM" or exceeds_float64(np, column.values)):
         return column
     ranks = np.unique(column.values, return_inverse=True)[1]

@@ -61,7 +61,8 @@ _CORRELATION = replace(inner.correlation, undefined="")
 
 
 def _comparison(setting: Setting, is_correlation: bool, omit: bool, x: Array, y: Array) -> Comparison:
-    request = read_request(_CORRELATION if is_correlation else _COVARIANCE, {"nan_policy": "omit"} if omit else {})
+    measure = _CORRELATION if is_correlation else _COVARIANCE
+    request = read_request(measure, {"nan_policy": "omit"} if omit else {})
     route = Route(setting.backend, setting.route.library)
     dtype = setting.result_dtype
     reference = FittedReference(request, route, Dtypes(dtype, dtype, dtype), Data(y, "Y"))

@@ -176,7 +176,8 @@ class Launch:
         layout_type = self.layout_type if self.layout_type.is_sparse else ColumnsInLanes
         kernel = kernels.single_rows(self.job.program, dtype_name(out), layout_type, self.target)
         self._run_list(kernel, out=address(out), out_row_stride=out.shape[-1], out_stats=address(stats))
-        return Rows(out if gives_values else self.job.x.values, stats if stat_count else None)
+        values = out if gives_values else self.job.x.values
+        return Rows(values, stats if stat_count else None)
 
 
 def tasks_of(split: Split, **fields: Any) -> list[list[Step]]:
