@@ -13,6 +13,7 @@ import gpuprox as gp
 sys.path.insert(0, str(Path(__file__).parent / "tests"))
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_ENABLE_X64", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or the first test process takes most of the card
 
 import gpusim
 from backends import BACKENDS, EAGER, ENGINES, GPUS, has_card, open_backend
