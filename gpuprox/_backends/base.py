@@ -114,6 +114,10 @@ class Backend(Protocol):
         """How much the temporaries of one block of array code should take."""
         return min(limits.bytes_for(share), self.tuning.max_block_bytes)
 
+    def workspace_bytes(self, limits: Limits, wanted: float, share: float = Share.SCRATCH) -> float:
+        """How much a workspace may take, of the `wanted` bytes. A GPU may allow more than the default `memory`."""
+        return min(wanted, limits.bytes_for(share))
+
     def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
         """Within this, arrays are made on the backend's device, and all work keeps to `threads`."""
         return nullcontext()

@@ -82,6 +82,7 @@ def read_limits(options: Mapping[str, Any], defaults: Limits) -> Limits:
         defaults.memory if memory is None else count_of(memory, "memory"),
         defaults.threads if threads is None else count_of(threads, "threads"),
         options.get("progress", defaults.progress),
+        is_memory_given=defaults.is_memory_given or memory is not None,
     )
 
 

@@ -14,6 +14,7 @@ from gpuprox._backends.cuda.device import Device, checked_number
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
+from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 
 _MIN_MIRRORED_COST = 128  # below this, scattered stores cost more than measuring a pair again
@@ -74,6 +75,9 @@ class Cuda(Backend):
 
     def free_bytes(self) -> float:
         return self.gpu.free_bytes()
+
+    def workspace_bytes(self, limits: Limits, wanted: float, share: float = Share.SCRATCH) -> float:
+        return self.gpu.workspace_bytes(limits, wanted, share)
 
     def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
         return self.gpu.scope()

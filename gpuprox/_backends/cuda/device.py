@@ -12,11 +12,13 @@ import cupyx
 import numpy as np
 
 from gpuprox._backends.cuda import interop
+from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 
 # Contraction would fuse a·w − b·w, which then is not 0 when a = b.
 COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 MAX_LAUNCH_WORK = 2e12  # instructions: about a tenth of a second, so that Ctrl-C is seen
+_FREE_SHARE = 1 / 2  # of the free memory, which stands in for `memory` if that is not given and a workspace needs it
 
 
 @lru_cache(maxsize=512)
@@ -54,6 +56,8 @@ class Device:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.multiprocessors = self.scope().attributes["MultiProcessorCount"]
+        self.capability = int(self.scope().compute_capability)  # 90 for sm_90
 
     def scope(self) -> Any:
         return cupy.cuda.Device(self.number)
@@ -61,6 +65,13 @@ class Device:
     def free_bytes(self) -> int:
         with self.scope():
             return cupy.cuda.runtime.memGetInfo()[0] + interop.pooled_bytes()
+
+    def workspace_bytes(self, limits: Limits, wanted: float, share: float = Share.SCRATCH) -> float:
+        """See `Backend.workspace_bytes`."""
+        allowed = limits.bytes_for(share)
+        if wanted > allowed and not limits.is_memory_given:
+            allowed = max(allowed, _FREE_SHARE * self.free_bytes() * share)
+        return min(wanted, allowed)
 
     def launch(self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any]) -> None:
         """On the current stream. Arguments are CuPy arrays, 64-bit integers and packed structs."""
