@@ -17,6 +17,7 @@ Checked, with an exception that names the problem and the kernel:
 - accesses to one allocation from two streams, if either writes and nothing orders them
 - PTX that the translator does not know
 
+An asynchronous copy to shared memory arrives only when its thread waits for it.
 Fresh memory is filled with 0xFF bytes, which read as NaN or -1.
 
 Not modelled: time, SASS, the error of approximate instructions, races in global memory between blocks, the host's

@@ -30,7 +30,7 @@ typedef enum {
     ATTRIBUTE_MAX_GRID_X = 5,
     ATTRIBUTE_MAX_GRID_Y = 6,
     ATTRIBUTE_MAX_GRID_Z = 7,
-    ATTRIBUTE_MAX_SHARED_BYTES = 8,
+    ATTRIBUTE_DEFAULT_SHARED_BYTES = 8,
     ATTRIBUTE_WARP_SIZE = 10,
     ATTRIBUTE_REGISTERS_PER_BLOCK = 12,
     ATTRIBUTE_CLOCK_KHZ = 13,
@@ -134,8 +134,8 @@ static int attribute_value(Attribute attribute, const Device *device) {
     case ATTRIBUTE_MAX_GRID_Y:
     case ATTRIBUTE_MAX_GRID_Z:
         return MAX_GRID_YZ;
-    case ATTRIBUTE_MAX_SHARED_BYTES:
-        return MAX_SHARED_BYTES;
+    case ATTRIBUTE_DEFAULT_SHARED_BYTES:
+        return DEFAULT_SHARED_BYTES;
     case ATTRIBUTE_WARP_SIZE:
         return WARP_SIZE;
     case ATTRIBUTE_REGISTERS_PER_BLOCK:
@@ -169,7 +169,7 @@ Status cudaGetDeviceProperties(Properties *properties, int device) {
     }
     *properties = (Properties){
         .total_bytes = DEVICE_MEMORY_BYTES,
-        .shared_bytes_per_block = MAX_SHARED_BYTES,
+        .shared_bytes_per_block = DEFAULT_SHARED_BYTES,
         .registers_per_block = REGISTERS_PER_BLOCK,
         .warp_size = WARP_SIZE,
         .max_threads_per_block = MAX_THREADS_PER_BLOCK,

@@ -14,7 +14,8 @@ enum {
     MAX_BLOCK_Z = 64,
     MAX_GRID_X = 0x7fffffff,
     MAX_GRID_YZ = 65535,
-    MAX_SHARED_BYTES = 48 * 1024,
+    DEFAULT_SHARED_BYTES = 48 * 1024,
+    MAX_SHARED_BYTES = 64 * 1024, // which a kernel must ask for. It is the most that every card has
     POISON = 0xff, // fresh memory reads as NaN, or as -1
 };
 
@@ -134,6 +135,15 @@ extern Launch launch;
 
 void run_block(void);
 bool is_local_address(u64 address);
+
+// copies_async.c
+
+// Forget the copies that a block left under way.
+void drop_copies(void);
+
+// tensor_cores.c
+
+void reset_exchanges(void);
 
 // access.c
 

@@ -66,6 +66,16 @@ u32 block_barrier(int vote);
 u32 warp_ballot(u32 vote, u32 mask);
 u32 warp_shuffle(ShuffleMode mode, u32 value, u32 lane_operand, u32 bounds, u32 mask, int *in_range);
 
+// cp.async: a copy from global to shared memory, which arrives only when its thread waits for its group.
+void copy_async(u32 shared_offset, u64 address, u32 size);
+void commit_copies(void);
+void wait_for_copies(u32 groups_left);
+
+// ldmatrix: each lane gives the address of a row of 16 bytes, and gets one word of each of `count` 8-row matrices.
+void load_matrices(u32 *words, u32 count, u32 row_offset);
+// mma on signed bytes, adding to `sums`. The shape is m16n8k32 if `halves` is 2, and m8n8k16 if it is 1.
+void multiply_matrices(s32 *sums, const u32 *a, const u32 *b, u32 halves);
+
 f32 rounded_f32(Operation operation, Rounding rounding, f32 a, f32 b, f32 c);
 f64 rounded_f64(Operation operation, Rounding rounding, f64 a, f64 b, f64 c);
 f32 convert_to_f32(Rounding rounding, long double value);

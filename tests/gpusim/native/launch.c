@@ -12,8 +12,8 @@
 // CuPy's kernels also order their accesses with warp barriers, which the check does not follow.
 static const char RACE_CHECKED_KERNEL[] = "kernel";
 
-// A value of CUfunction_attribute.
-enum { FUNCTION_MAX_THREADS_PER_BLOCK = 0 };
+// Values of CUfunction_attribute.
+enum { FUNCTION_MAX_THREADS_PER_BLOCK = 0, FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8 };
 
 typedef struct {
     void *library;
@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     const Kernel *kernel;
     int device;
+    u64 max_shared_bytes;
 } Function;
 
 // Set by driver.py. It returns the dlopen handle of the translated PTX, or sets the error text and returns NULL.
@@ -58,7 +59,7 @@ Status cuModuleGetFunction(Function **function, const Module *module, const char
         return fail(NOT_FOUND, "the module has no kernel named %s", name);
     }
     *function = malloc(sizeof(Function));
-    **function = (Function){.kernel = kernel, .device = module->device};
+    **function = (Function){.kernel = kernel, .device = module->device, .max_shared_bytes = DEFAULT_SHARED_BYTES};
     return SUCCESS;
 }
 
@@ -68,6 +69,13 @@ Status cuFuncGetAttribute(int *value, int attribute, const Function *function) {
 }
 
 Status cuFuncSetAttribute(Function *function, int attribute, int value) {
+    if (attribute == FUNCTION_MAX_DYNAMIC_SHARED_BYTES) {
+        u64 bytes = (u64)function->kernel->static_shared_bytes + value;
+        if (bytes > MAX_SHARED_BYTES) {
+            return fail(INVALID_VALUE, "too much shared memory (%llu bytes) asked for", bytes);
+        }
+        function->max_shared_bytes = bytes;
+    }
     return SUCCESS;
 }
 
@@ -104,7 +112,7 @@ static Status check_launch(const Function *function, Dim3 grid, Dim3 block, u64 
     if (!fits(block, max_block) || volume(block) > MAX_THREADS_PER_BLOCK) {
         return fail(INVALID_VALUE, "invalid block (%u, %u, %u) for kernel '%s'", block.x, block.y, block.z, name);
     }
-    if (shared_bytes > MAX_SHARED_BYTES) {
+    if (shared_bytes > function->max_shared_bytes) {
         return fail(INVALID_VALUE, "too much shared memory (%llu bytes) for kernel '%s'", shared_bytes, name);
     }
     if (function->device != current_device) {

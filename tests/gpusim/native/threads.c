@@ -182,6 +182,8 @@ static void run_in_turn(void) {
 
 void run_block(void) {
     begin_barrier_interval();
+    drop_copies();
+    reset_exchanges();
     memset(shared_memory, POISON, launch.shared_bytes);
     if (launch.kernel->synchronizes) {
         run_fibers();

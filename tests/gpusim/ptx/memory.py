@@ -1,8 +1,8 @@
 """Loads, stores, atomic updates and moves."""
 
 from .operands import FLOAT_TYPES, INTEGER_TYPES, TYPES, Operation, decode, encode, storage_type
-from .parser import split_list
-from .table import translates
+from .parser import UnsupportedPTXError, split_list
+from .table import NO_TYPE, translates
 
 # Cache hints and memory orders change nothing when threads take turns on one core.
 _CACHE_HINTS = "nc ca cg cs lu cv wb wt"
@@ -21,15 +21,20 @@ _ATOMIC_UPDATES = {
 }
 
 
-def _elements(op: Operation, index: int) -> list[str]:
+def elements(op: Operation, index: int) -> list[str]:
     """The registers of a vector operand such as `{%f1, %f2}`. A plain operand is a vector of one."""
     return [op.scope.bits(element) for element in split_list(op.operands[index].strip("{}"))]
 
 
-def _declare_pointer(op: Operation, index: int, elements: int, access: str) -> str:
+def address_of(op: Operation, index: int) -> str:
+    """The address in an operand such as `[%rd1+4]`."""
+    return op.scope.bits(op.operands[index].strip("[] "))
+
+
+def _declare_pointer(op: Operation, index: int, count: int, access: str) -> str:
     """Check an access through an address operand, and declare `pointer` to point at its first element."""
-    address = op.scope.bits(op.operands[index].strip("[] "))
-    size = elements * op.width // 8
+    address = address_of(op, index)
+    size = count * op.width // 8
     if op.has("param") or op.has("local") or op.has("const"):
         pointer = f"(void *){address}"
     elif op.has("global"):
@@ -47,14 +52,14 @@ def _declare_pointer(op: Operation, index: int, elements: int, access: str) -> s
     "ld ldu", INTEGER_TYPES | FLOAT_TYPES, f"global shared local param const v2 v4 {_CACHE_HINTS} {_MEMORY_ORDERS}"
 )
 def load(op: Operation) -> str:
-    registers = _elements(op, 0)
+    registers = elements(op, 0)
     loads = " ".join(f"{register} = pointer[{index}];" for index, register in enumerate(registers))
     return f"{{ {_declare_pointer(op, 1, len(registers), 'READ')} {loads} }}"
 
 
 @translates("st", INTEGER_TYPES | FLOAT_TYPES, f"global shared local param v2 v4 {_CACHE_HINTS} {_MEMORY_ORDERS}")
 def store(op: Operation) -> str:
-    values = _elements(op, 1)
+    values = elements(op, 1)
     stores = " ".join(
         f"pointer[{index}] = {decode(value, storage_type(op.type))};" for index, value in enumerate(values)
     )
@@ -82,6 +87,19 @@ def atomic_update(op: Operation) -> str:
     return f"{{ {' '.join(steps)} }}"
 
 
+@translates("cp", NO_TYPE, "async ca cg shared global commit_group wait_group")
+def copy_async(op: Operation) -> str:
+    if op.has("commit_group"):
+        return "commit_copies();"
+    if op.has("wait_group"):
+        return f"wait_for_copies({op.bits(0)});"
+    if len(op.operands) > 3:
+        raise UnsupportedPTXError("a copy must not be padded with zeros")
+    module = op.scope.module
+    module.narrowest_shared_access = min(module.narrowest_shared_access, int(op.operands[2]))
+    return f"copy_async({address_of(op, 0)}, {address_of(op, 1)}, {op.bits(2)});"
+
+
 @translates("cvta", ["u64"], "to global shared local const")
 def convert_address(op: Operation) -> str:
     """A shared address is an offset. Addresses in every other space are already host addresses."""
@@ -92,14 +110,14 @@ def convert_address(op: Operation) -> str:
 
 
 def _unpack(op: Operation) -> str:
-    parts = _elements(op, 0)
+    parts = elements(op, 0)
     bits = op.width // len(parts)
     moves = " ".join(f"{part} = (u{bits})(packed >> {bits * index});" for index, part in enumerate(parts))
     return f"{{ u64 packed = {op.bits(1)}; {moves} }}"
 
 
 def _pack(op: Operation) -> str:
-    parts = _elements(op, 1)
+    parts = elements(op, 1)
     bits = op.width // len(parts)
     return op.write_bits(" | ".join(f"(u64)(u{bits}){part} << {bits * index}" for index, part in enumerate(parts)))
 

@@ -1,6 +1,6 @@
 """Write the C for a whole PTX module: its variables, its functions, and a `Kernel` record for each kernel."""
 
-from . import comparisons, control, conversions, floats, integers, memory  # noqa: F401 (they fill the table)
+from . import comparisons, control, conversions, floats, integers, memory, tensor_cores  # noqa: F401 (for the table)
 from .operands import ModuleInfo, Operation, Scope, c_name, storage_type, width
 from .parser import (
     Brace,
