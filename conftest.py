@@ -87,6 +87,21 @@ def card():
 
 
 @pytest.fixture
+def gpu_tuning(gpu, monkeypatch):
+    """`gpu_tuning(NAME=value, field=value)` sets the GPU's thresholds, so that small inputs take any route."""
+    from gpuprox._backends.cuda import tuning
+
+    def change(**values):
+        fields = {name: values.pop(name) for name in list(values) if name.islower()}
+        original = tuning.tuning_of
+        monkeypatch.setattr(tuning, "tuning_of", lambda capability: original(capability)._replace(**fields))
+        for name, value in values.items():
+            monkeypatch.setattr(tuning, name, value)
+
+    return change
+
+
+@pytest.fixture
 def spy(monkeypatch):
     """`spy(owner, name)` gives a list of the calls of that function from then on, each with arguments and result."""
 

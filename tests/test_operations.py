@@ -79,7 +79,9 @@ def test_a_backend_computes_an_operation_or_raises(engine, name):
 
 @pytest.mark.parametrize(("name", "answer"), [("common_bits", 2), ("byte_dot", 7 * 13)])
 def test_reductions_of_integers(engine, name, answer):
-    program, x, y = Program([node(name, X, Y)], "float32", "int32"), np.int32([[7]]), np.int32([[13]])
+    order = 0 if name == "byte_dot" else None
+    program, x, y = Program([node(name, X, Y, value=order)], "float32", "int32"), *np.zeros((2, 1, 16), "int32")
+    x[0, 0], y[0, 0] = 7, 13
     if choose_route({"X": engine.asarray(x)}).backend.supports(name):
         assert matrix_of(engine, program, x, y) == answer
     else:

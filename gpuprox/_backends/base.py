@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.ops import UnsupportedOperationError
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._types import Array, DType, Namespace
@@ -28,10 +29,20 @@ class Tuning(NamedTuple):
     """Numbers in a block of rows, for array code whose result depends on where the blocks are cut."""
     max_block_bytes: float = math.inf
     """Temporaries beyond this leave the cache, however much `memory` allows."""
+    bytes_per_neighbour: int = 0
+    """The workspace that `Nearest` needs, for each place in its lists."""
     max_tree_width: int = 0
     """The widest rows for which a k-d tree speeds up a search."""
     screened_widths: range = range(0)
     """The widths for which screening by 8-bit copies speeds up a search."""
+    min_screened_terms: float = 0
+    """The least work, as pairs times columns, for which it does."""
+    max_unsampled_queries: int = 16
+    """The most queries for which a round of screening starts with no sample of how many pairs would survive it."""
+    sliced_widths: range = range(0)
+    """The widths for which products of 8-bit slices speed up a float32 matrix."""
+    min_sliced_terms: float = 0
+    """The least work, as pairs times columns, for which they do."""
     max_kernel_product_width: int = 0
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
     max_kernel_projection_axes: int = 0
@@ -56,6 +67,24 @@ class LoopRunner(Protocol):
         """
 
 
+class NanWatch:
+    """Runs programs on single rows, and says afterwards whether any gave NaN, as a statistic or in a first column."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._saw_nan = False
+
+    def map_rows(self, job: Job) -> Rows:
+        xp = self._backend.xp
+        rows = self._backend.map_rows(job)
+        given = rows.values if job.program.outputs[0].per_column else rows.stats
+        self._saw_nan |= bool(xp.any(xp.isnan(given[..., 0])))
+        return rows
+
+    def saw_nan(self) -> bool:
+        return self._saw_nan
+
+
 class Backend(Protocol):
     """Runs jobs on the arrays of one library and device. It owns no data, and serves any number of calls at once.
 
@@ -70,6 +99,8 @@ class Backend(Protocol):
     can_read_values: bool = True
     """False under `jit`. Most code needs only `is_true` and `may_be_true`."""
     needs_gradients: bool = False
+    y_byte_offset: int = 0
+    """128 if "byte_dot" reads the bytes of y as unsigned, so that this must be added to them."""
 
     def __hash__(self) -> int:
         return id(self)
@@ -89,11 +120,18 @@ class Backend(Protocol):
         """Run the program on the pairs of the job, and keep what the reduction asks for."""
 
     @abstractmethod
-    def map_rows(self, job: Job, out: Array | None = None) -> Rows:
-        """Run the program on each row of x. An output per column gives new values, and the others are statistics.
+    def map_rows(self, job: Job) -> Rows:
+        """Run the program on each row of x. An output per column gives new values, and the others are statistics."""
 
-        `out`, and more than one output, are only for a backend whose tuning allows screening.
+    def map_to_bytes(self, job: Job) -> Rows:
+        """As `map_rows`, but each output per column is a slice of signed bytes, laid out as "byte_dot" reads them.
+
+        Only a backend whose tuning allows screening or slices has this.
         """
+        raise UnsupportedOperationError("byte_dot", type(self).__name__)
+
+    def nan_watch(self) -> NanWatch:
+        return NanWatch(self)
 
     @abstractmethod
     def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:

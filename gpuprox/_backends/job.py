@@ -76,6 +76,16 @@ class Job(NamedTuple):
     diagonal: int | None = None  # in a self-join, row i of x is row i + diagonal of y
     x_index: Array | None = None  # only these rows of x: for `Paired`, and for `map_rows` in a pruned search
     y_index: Array | None = None  # only these rows of y: for `Paired`, and in ascending order for a pruned search
+    estimate: Job | None = None  # for a matrix: the same pairs from slices of bytes. Its repairs fall back on this job
+
+    @property
+    def x_count(self) -> int:
+        """How many rows of x the job takes."""
+        return self.x.count if self.x_index is None else len(self.x_index)
+
+    @property
+    def y_count(self) -> int:
+        return self.y.count if self.y_index is None else len(self.y_index)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -100,6 +110,7 @@ class Job(NamedTuple):
             y=self.y.block(*y_block),
             is_symmetric=self.is_symmetric and x_block == y_block,
             diagonal=None if self.diagonal is None else self.diagonal + x_block[0] - y_block[0],
+            estimate=self.estimate and self.estimate.block(x_block, y_block),
         )
 
     def unreported(self) -> Job:

@@ -104,13 +104,14 @@ class MeasurePrograms:
         return None
 
     @cached_property
-    def minus_smallest_term(self) -> Program:
-        """For a row, minus the smallest term that it can give against any value but its own."""
-        a = Symbol(X)
-        nearest_step = float(np.finfo(self.dtypes.compute).eps) / 4
+    def nan_if_tiny_terms(self) -> Program:
+        """For a row, NaN if it could give a term that underflows, against any value but its own."""
+        a, limits = Symbol(X), np.finfo(self.dtypes.compute)
+        nearest_step = float(limits.eps) / 4
         terms = self._terms(a * nearest_step, Symbol(ZERO))
         size = self.keywords.get("w", 1) * sum(map(abs, terms))
-        return self._program(self._over().max(self.xp.where(abs(a) > 0, -size, -np.inf)))
+        minus_smallest = self._over().max(self.xp.where(abs(a) > 0, -size, -np.inf))
+        return self._program(self.xp.where(minus_smallest <= -float(limits.tiny), 0, np.nan))
 
     @cached_property
     def is_symmetric(self) -> bool:

@@ -111,7 +111,8 @@ OPS = {
     # Reductions of a term over the columns.
     "sum": Op(lambda xp, result, term: (1,), kind=Kind.REDUCTION),
     "max": Op(lambda xp, result, term: (xp.where(term == result, 1, 0),), kind=Kind.REDUCTION),
-    # Reductions of two rows of integers: the bits set in both, and the products of signed and unsigned bytes.
+    # Reductions of two rows of integers: the bits set in both, and the products of bytes. If rows have several
+    # slices of bytes, the node's value picks the products of those whose numbers add up to it.
     "common_bits": Op(None, kind=Kind.REDUCTION, is_commutative=True),
     "byte_dot": Op(None, kind=Kind.REDUCTION),
     # Leaves. Where there are several of a kind, the node's value says which.

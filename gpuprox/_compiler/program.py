@@ -60,6 +60,15 @@ class Program:
         return [reduction for one_pass in self.passes for reduction in one_pass]
 
     @cached_property
+    def counts_bits(self) -> bool:
+        return any(reduction.op == "common_bits" for reduction in self.reductions)
+
+    @cached_property
+    def slice_count(self) -> int:
+        """How many slices of bytes its rows have, or 0 if they are not bytes."""
+        return max((reduction.value + 1 for reduction in self.reductions if reduction.op == "byte_dot"), default=0)
+
+    @cached_property
     def term_cost(self) -> int:
         """Roughly the instructions that a pair takes for each column."""
         return sum(OPS[n.op].cost for n in walk(self.outputs, on_fast_path) if n.per_column or n.is_reduction)

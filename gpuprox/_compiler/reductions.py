@@ -5,6 +5,7 @@ A `Fold` is a declaration that every backend can run. The others are native: eac
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -58,6 +59,11 @@ class PairCounter:
         self.limit = limit
         self._raised_limit = raised_limit
         self._counts: list[int] = []  # several threads may append
+
+    @property
+    def room(self) -> float:
+        """How many more pairs could be added at most."""
+        return math.inf if self._raised_limit else self.limit - sum(self._counts)
 
     def check(self, count: int) -> None:
         total = sum(self._counts) + count

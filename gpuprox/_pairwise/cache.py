@@ -37,7 +37,7 @@ class FittedReference:
             self.integer_origin = integer_origin(self.fit, self.array, data)
         self.argument = data.argument
         self.rows: Rows | None = None  # prepared, unless they are read in blocks
-        self.cannot_underflow: bool | None = None
+        self.cannot_underflow = False  # until that is known
         self.search_index: dict[Any, Any] | None = {} if is_kept else None
 
 

@@ -161,7 +161,7 @@ class Comparison:
         return bool(self._preparer.warnings.messages_given)
 
     def emit_warnings(self) -> None:
-        self._preparer.warnings.emit()
+        self._preparer.emit_warnings()
 
     # Blocks of prepared rows.
 
@@ -233,12 +233,16 @@ class Comparison:
             return False
         if fit.column_operands is not None and fit.column_operands.ndim > 2:  # x may lack their batch axes
             return False
-        if y is reference.rows and reference.cannot_underflow is None:
-            reference.cannot_underflow = self._has_no_tiny_terms(y)
-        y_is_safe = bool(reference.cannot_underflow) if y is reference.rows else self._has_no_tiny_terms(y)
-        return y_is_safe and (x is y or self._has_no_tiny_terms(x))
+        unchecked = [y] if x is y else [x, y]
+        if reference.cannot_underflow:
+            unchecked = [rows for rows in unchecked if rows is not reference.rows]
+        if unchecked and self._has_tiny_terms(unchecked):
+            return False
+        reference.cannot_underflow |= y is reference.rows
+        return True
 
-    def _has_no_tiny_terms(self, rows: Rows) -> bool:
-        job = self.fit.job(self.fit.programs.minus_smallest_term, rows, rows, self.limits.unreported)
-        smallest_normal = float(np.finfo(self.fit.dtypes.compute).tiny)
-        return bool(self.backend.xp.all(self.backend.map_rows(job).stats <= -smallest_normal))
+    def _has_tiny_terms(self, blocks: list[Rows]) -> bool:
+        watch = self.backend.nan_watch()
+        for rows in blocks:
+            watch.map_rows(self.fit.job(self.fit.programs.nan_if_tiny_terms, rows, rows, self.limits.unreported))
+        return watch.saw_nan()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
+from gpuprox._backends.base import NanWatch
 from gpuprox._backends.job import Csr, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
@@ -29,6 +30,7 @@ from gpuprox._types import Array, dtype_name
 from gpuprox.measure import call_hook
 
 _BYTES_PER_NUMBER = 256  # of a block that is checked or encoded: its temporaries, on a few threads at once
+_UNCHECKED_BLOCKS = 2  # are searched for undefined rows together, so that the host waits for a GPU once for x and y
 
 
 def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> Array:
@@ -79,6 +81,8 @@ class Preparer:
         self.xp = fit.backend.xp
         self.limits = limits
         self.warnings = RowWarnings()
+        self._watch: NanWatch | None = None
+        self._unchecked: list[Callable[[], None]] = []  # each warns of one block's undefined rows
 
     def prepare(self, array: Array, argument: str, first_row: int = 0) -> Rows:
         """`array` is on the backend, and starts at this row of the argument."""
@@ -90,15 +94,27 @@ class Preparer:
         if self.measure.check and backend.can_read_values:
             self._check_domain(array, argument, first_row)
         rows = Rows(self._stored_values(array))
-        if programs.prepare:
+        may_warn = self.measure.undefined and backend.can_read_values and rows.count
+        if programs.prepare and may_warn:
+            self._watch = self._watch or backend.nan_watch()
+            rows = self._watch.map_rows(fit.job(programs.prepare, rows, rows, self.limits))
+        elif programs.prepare:
             rows = backend.map_rows(fit.job(programs.prepare, rows, rows, self.limits))
         if programs.row_stat:
             rows = backend.map_rows(fit.job(programs.row_stat, rows, rows, self.limits))
             if fit.dtypes.packed and "float" in dtype_name(array):
                 rows.stats[self._has_nan(array)] = math.nan
-        if self.measure.undefined and backend.can_read_values and rows.count:
-            self._warn_of_undefined(rows, array, argument, first_row)
+        if may_warn:
+            self._unchecked.append(partial(self._warn_of_undefined, rows, array, argument, first_row))
+        if len(self._unchecked) == _UNCHECKED_BLOCKS:
+            self._check_for_undefined()
         return rows
+
+    def emit_warnings(self) -> None:
+        if self._unchecked:
+            with self.fit.route.scope(self.limits.threads):
+                self._check_for_undefined()
+        self.warnings.emit()
 
     def _blocks(self, array: Array) -> Iterator[tuple[int, Array]]:
         """Blocks that are small enough for array operations, each with its first row."""
@@ -142,6 +158,13 @@ class Preparer:
                 warnings = call_hook(self.measure.check, self.fit.fitted, self.xp, block, argument) or []
             for message, mask in [warnings] if isinstance(warnings, tuple) else warnings:
                 self.warnings.add(message, UserWarning, argument, first_row + start, self.xp, mask)
+
+    def _check_for_undefined(self) -> None:
+        if self._watch is None or self._watch.saw_nan():
+            for warn_of_block in self._unchecked:
+                warn_of_block()
+        self._watch = None
+        self._unchecked.clear()
 
     def _warn_of_undefined(self, rows: Rows, array: Array, argument: str, first_row: int) -> None:
         xp, programs = self.xp, self.fit.programs

@@ -15,7 +15,7 @@ from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._pairwise import kd_tree, screening
 from gpuprox._pairwise.bounds import EuclideanBound, euclidean_bound
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
-from gpuprox._ranges import Block
+from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, dtype_name
 
 _BYTES_PER_FOUND_PAIR = 80  # of a radius search, at the moment when its pairs are put in order
@@ -31,9 +31,23 @@ def _nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound | None) -
     """The k nearest in one job, by the quickest way. All ways give the same lists."""
     if bound and kd_tree.is_quicker(backend, job, k):
         return kd_tree.nearest(backend, job, k, bound)
+    if bound and not screening.is_quicker(backend, job, k, bound):
+        bound = None
+    neighbour_bytes = max(backend.tuning.bytes_per_neighbour, screening.BYTES_PER_NEIGHBOUR if bound else 0)
+    row_bytes = neighbour_bytes * k * math.prod(job.batch_shape)
+    wanted = row_bytes * job.x.count
+    allowed = backend.workspace_bytes(job.limits, wanted)
+    if allowed == wanted:
+        return _nearest_at_once(backend, job, k, bound)
+    blocks = blocks_of(job.x.count, allowed / row_bytes)
+    distances, indices = zip(*(_nearest_at_once(backend, job.block(block), k, bound) for block in blocks))
+    return backend.xp.concat(distances, axis=-2), backend.xp.concat(indices, axis=-2)
+
+
+def _nearest_at_once(backend: Backend, job: Job, k: int, screened_by: EuclideanBound | None) -> tuple[Array, Array]:
     best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.result_dtype)
-    if bound and screening.is_quicker(backend, job, k, bound):
-        screening.Screening(backend, job, bound).nearest(best)
+    if screened_by:
+        screening.Screening(backend, job, screened_by).nearest(best)
     else:
         backend.run(job, Nearest(best))
     return best.result()

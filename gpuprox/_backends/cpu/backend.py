@@ -54,6 +54,8 @@ def _run_loop(loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequen
 
 
 class Cpu(Backend):
+    y_byte_offset = 128
+
     def __init__(self) -> None:
         self.xp = np
         self.device = "cpu"
@@ -84,8 +86,14 @@ class Cpu(Backend):
                 return reductions.fold(launch, reduction)
         raise NotImplementedError(f"the CPU backend has no reduction {reduction!r}")
 
-    def map_rows(self, job: Job, out: Array | None = None) -> Rows:
-        return _launch(job).map_rows(out)
+    def map_rows(self, job: Job) -> Rows:
+        return _launch(job).map_rows()
+
+    def map_to_bytes(self, job: Job) -> Rows:
+        width = job.x.width
+        out = np.empty((job.x_count, -(-width // 4) * 4), np.int8)
+        out[:, width:] = 0
+        return Rows(out.view(np.int32), Launch(job).map_rows(out).stats)
 
     def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
         return HeapTopK(rows_shape, k, dtype)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+import cupy
 import numpy as np
 
+from gpuprox._backends.cuda.intrinsics import C_TYPES
 from gpuprox._compiler.program import Program
 
 # Each field's dtype, with a "*" for a pointer. "compute", "storage" and "result" stand for the program's dtypes.
@@ -18,34 +21,53 @@ _FIELDS = {
     "x_indices": "int64*",
     "x_indptr": "int64*",
     "x_stats": "compute*",
+    "x_stat_count": "int64",
     "x_index": "int64*",
+    "x_count": "int64",  # the rows that the job takes: all n, or those in the index
     "n": "int64",
     "y": "storage*",
     "y_indices": "int64*",
     "y_indptr": "int64*",
     "y_stats": "compute*",
+    "y_stat_count": "int64",
     "y_index": "int64*",
+    "y_count": "int64",
     "m": "int64",
     "width": "int64",
+    "is_aligned": "int64",  # whether the rows can be read as whole vectors
+    "x_bytes": "int32*",
+    "y_bytes": "int32*",
+    "byte_words": "int64",  # in a row of bytes
     "column_operands": "compute*",
     "column_operand_count": "int64",
     "batch_table": "int64*",
     "diagonal": "int64",
-    # This launch: where its grid starts or, for a list, the items in a batch and in all.
+    # This launch: the part of the job that its grid covers or, for a list, the items in all batches.
     "first_batch": "int64",
     "first_row": "int64",
-    "batch_items": "int64",
+    "row_stop": "int64",
+    "tiles_per_group": "int64",
     "total_items": "int64",
     # The result.
     "out": "result*",
     "mirrors": "int64",  # whether to compute only the upper half of a matrix, and store each value twice
+    # Of single rows.
+    "out_stats": "result*",
+    "out_bytes": "int8*",
+    "padded_width": "int64",
+    "nan_flag": "int32*",
+    # Of a search.
     "out_i": "int64*",
     "out_j": "int64*",
+    "y_labels": "int64*",  # what to list in place of each j
     "bounds": "result*",
+    "breaks_ties": "int64",  # whether a pair at its bound must also come before that bound's label
+    "bound_labels": "int64*",
     "pair_count": "int64*",
     "capacity": "int64",  # of the list of pairs
+    "max_counted": "int64",  # beyond which the count need not be right
 }
-C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
+_PLACES = {name: place for place, name in enumerate(_FIELDS)}
 
 
 def scalar_field(program: Program, name: str) -> str:
@@ -68,12 +90,25 @@ def declaration(program: Program) -> str:
     return f"struct Arguments {{\n{''.join(members)}}};"
 
 
-def pack(program: Program, values: Mapping[str, Any]) -> np.ndarray:
+class _Layout(NamedTuple):
+    """The struct as the host writes it: first `_FIELDS`, each of 64 bits, and then the scalars."""
+
+    packer: struct.Struct
+    dtype: np.dtype
+
+
+@cache
+def _layout(scalar_count: int, compute_dtype: str) -> _Layout:
+    packer = struct.Struct(f"{len(_FIELDS)}q{scalar_count}{np.dtype(compute_dtype).char}0q")
+    return _Layout(packer, np.dtype([("bytes", "uint8", packer.size)]))
+
+
+def pack(program: Program, values: Mapping[str, Any], scalars: Mapping[str, Any]) -> np.ndarray:
     """The struct, which CuPy passes by value. An array stands as its address, and a field that is not given is 0."""
-    layout = [(name, "uint64" if dtype.endswith("*") else dtype) for name, dtype in fields_of(program).items()]
-    packed = np.zeros(1, np.dtype(layout, align=True))
-    with np.errstate(over="ignore"):
-        for name, value in values.items():
-            if value is not None:
-                packed[name] = value.data.ptr if hasattr(value, "device") else value
-    return packed
+    fields = [0] * len(_FIELDS)
+    for name, value in values.items():
+        if value is not None:
+            fields[_PLACES[name]] = value.data.ptr if isinstance(value, cupy.ndarray) else value
+    numbers = [float(scalars[name]) for name in program.scalar_names]
+    layout = _layout(len(numbers), program.compute_dtype)
+    return np.frombuffer(layout.packer.pack(*fields, *numbers), layout.dtype)

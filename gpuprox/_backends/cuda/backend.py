@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
+
+import cupy
 
 from gpuprox._backends import from_matrix
-from gpuprox._backends.base import GPU_TUNING, Backend, Tuning
-from gpuprox._backends.cuda import kernels, loops, lower, namespace, search
+from gpuprox._backends.base import Backend, NanWatch, Tuning
+from gpuprox._backends.cuda import loops, lower, namespace, search, tuning
 from gpuprox._backends.cuda.device import Device, checked_number
 from gpuprox._backends.cuda.launch import Launch
+from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
+from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 
-_MIN_MIRRORED_COST = 128  # below this, scattered stores cost more than measuring a pair again
+
+class _FlaggingWatch(NanWatch):
+    """The kernels set a flag on the card, so the host waits once, and only when it asks."""
+
+    def __init__(self, backend: Cuda) -> None:
+        self._gpu = backend.gpu
+        self._flag = cupy.zeros((), "int32")
+
+    def map_rows(self, job: Job) -> Rows:
+        return Launch(self._gpu, job).map_rows(self._flag)
+
+    def saw_nan(self) -> bool:
+        return bool(self._flag)
 
 
 class Cuda(Backend):
@@ -32,7 +46,7 @@ class Cuda(Backend):
 
     @property
     def tuning(self) -> Tuning:
-        return GPU_TUNING
+        return tuning.tuning_of(self.gpu.capability)
 
     def supports(self, op: str) -> bool:
         return lower.can_lower(op)
@@ -40,38 +54,32 @@ class Cuda(Backend):
     def run(self, job: Job, reduction: Reduction[Any]) -> Any:
         match reduction:
             case Matrix(out):
-                return self._matrix(Launch(self.gpu, job), out)
+                return Launch(self.gpu, job).matrix(out)
             case Condensed(out):
-                return self._condensed(Launch(self.gpu, job), out)
+                return Launch(self.gpu, job).condensed(out)
             case Paired():
                 return Launch(self.gpu, job).listed_pairs()
             case Nearest(best):
-                return search.nearest(self, self.gpu, job, best)
+                return search.nearest(self.gpu, job, cast(GpuTopK, best))
             case Within():
                 return search.within(self.gpu, job, reduction)
             case Fold():
                 return from_matrix.fold(self, job, reduction)
         raise NotImplementedError(f"the CUDA backend has no reduction {reduction!r}")
 
-    def _matrix(self, launch: Launch, out: Array | None) -> Array:
-        job = launch.job
-        if out is None:
-            out = launch.empty(job.x.count, job.y.count)
-        mirrors = job.is_symmetric and job.x.width * job.program.term_cost >= _MIN_MIRRORED_COST
-        launch.all_pairs(kernels.store_in_matrix, out=out, mirrors=mirrors)
-        return out
-
-    def _condensed(self, launch: Launch, out: Array | None) -> Array:
-        if out is None:
-            out = launch.empty(math.comb(launch.job.x.count, 2))
-        launch.all_pairs(kernels.store_condensed, out=out)
-        return out
-
-    def map_rows(self, job: Job, out: Array | None = None) -> Rows:
+    def map_rows(self, job: Job) -> Rows:
         return Launch(self.gpu, job).map_rows()
 
-    def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
-        return from_matrix.SortedTopK(self, rows_shape, k, dtype)
+    def map_to_bytes(self, job: Job) -> Rows:
+        return Launch(self.gpu, job).map_to_bytes()
+
+    def nan_watch(self) -> NanWatch:
+        return _FlaggingWatch(self)
+
+    def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> GpuTopK:
+        if k <= tuning.MAX_SELECTED:
+            return SelectedTopK(self.gpu, rows_shape, k, dtype)
+        return LongTopK(self, rows_shape, k, dtype)
 
     def free_bytes(self) -> float:
         return self.gpu.free_bytes()

@@ -22,12 +22,16 @@ _FREE_SHARE = 1 / 2  # of the free memory, which stands in for `memory` if that 
 
 
 @lru_cache(maxsize=512)
-def _compiled(source: str, number: int) -> Any:
+def _compiled(source: str, number: int, shared_bytes: int) -> Any:
     """For the current GPU, whose number this is. `cupy.RawKernel` would flush float32 subnormals to zero."""
     binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILER_OPTIONS, cache_in_memory=True)
     module = cupy.cuda.Module()
     module.load(binary)
-    return module.get_function("kernel")
+    kernel = module.get_function("kernel")
+    if shared_bytes:
+        driver = cupy.cuda.driver
+        driver.funcSetAttribute(kernel.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    return kernel
 
 
 def _device_dtype(dtype: np.dtype) -> np.dtype:
@@ -73,10 +77,12 @@ class Device:
             allowed = max(allowed, _FREE_SHARE * self.free_bytes() * share)
         return min(wanted, allowed)
 
-    def launch(self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any]) -> None:
+    def launch(
+        self, source: str, grid: tuple[int, ...], threads: int, arguments: Sequence[Any], shared_bytes: int = 0
+    ) -> None:
         """On the current stream. Arguments are CuPy arrays, 64-bit integers and packed structs."""
-        kernel = _compiled(source, self.number)
-        kernel(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments))
+        kernel = _compiled(source, self.number, shared_bytes)
+        kernel(grid, (threads,), tuple(np.int64(a) if isinstance(a, int) else a for a in arguments), shared_bytes)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

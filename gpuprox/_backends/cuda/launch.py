@@ -7,8 +7,9 @@ from typing import Any
 
 import cupy
 
-from gpuprox._backends.cuda import arguments, kernels
+from gpuprox._backends.cuda import arguments, kernels, stores, tensor_cores, tiles, tiling, tuning
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
+from gpuprox._backends.cuda.intrinsics import VECTOR_BYTES
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
 from gpuprox._ranges import blocks_of
@@ -19,12 +20,23 @@ _MAX_PLAIN_SUM_TERMS = {"float32": PLAIN_SUM_TERMS, "float64": 4096}
 _DENSE_COLUMNS_PER_ENTRY = 64  # that take as long as one step of a merge of sparse rows
 
 
-def _row_arguments(name: str, rows: Rows) -> dict[str, Array]:
+def _row_arguments(name: str, rows: Rows) -> dict[str, Any]:
     if rows.is_sparse:
         csr = rows.values
         return {name: csr.data, f"{name}_indices": csr.indices, f"{name}_indptr": csr.indptr}
     values, stats = rows.contiguous(cupy)
-    return {name: values, f"{name}_stats": stats}
+    return {name: values, f"{name}_stats": stats, f"{name}_stat_count": rows.stat_count}
+
+
+def _byte_arguments(job: Job) -> dict[str, Any]:
+    """For rows of bytes, whose statistics take the place of any others."""
+    x, y = _row_arguments("x", job.x), _row_arguments("y", job.y)
+    return {"x_bytes": x.pop("x"), "y_bytes": y.pop("y"), "byte_words": job.x.width, **x, **y}
+
+
+def _is_aligned(array: Array, row_length: int) -> bool:
+    """Whether each row can be read or written as whole vectors."""
+    return (array.data.ptr | row_length * array.itemsize) % VECTOR_BYTES == 0
 
 
 class Launch:
@@ -35,43 +47,73 @@ class Launch:
         self.job = job
         self.batch_shape = job.batch_shape
         self.batches = math.prod(self.batch_shape)
-        self.compensates = job.x.width > _MAX_PLAIN_SUM_TERMS[job.program.compute_dtype]
-        self._arguments = {
+        width = job.x.width
+        self.compensates = width > _MAX_PLAIN_SUM_TERMS[job.program.compute_dtype]
+        self._arguments = given = {
             **_row_arguments("x", job.x),
             **_row_arguments("y", job.y),
             "x_index": job.x_index,
             "y_index": job.y_index,
             "n": job.x.count,
             "m": job.y.count,
-            "width": job.x.width,
+            "x_count": job.x_count,
+            "y_count": job.y_count,
+            "width": width,
             "column_operands": job.column_operands,
             "column_operand_count": 0 if job.column_operands is None else job.column_operands.shape[-2],
             "batch_table": gpu.upload(job.batch_table()) if self.batch_shape else None,
             "diagonal": NO_DIAGONAL if job.diagonal is None else job.diagonal,
-            **{
-                arguments.scalar_field(job.program, name): float(job.scalars[name]) for name in job.program.scalar_names
-            },
         }
+        given["is_aligned"] = _is_aligned(given["x"], width) and _is_aligned(given["y"], width)
+        if job.estimate or job.program.slice_count:
+            given |= _byte_arguments(job.estimate or job)
 
-    def empty(self, *shape: int) -> Array:
+    def _empty(self, *shape: int) -> Array:
         """A result, with the job's batch axes."""
         return cupy.empty((*self.batch_shape, *shape), self.job.program.result_dtype)
 
     def _launch(self, kernel: kernels.Kernel, grid: tuple[int, int, int], **fields: Any) -> None:
-        packed = arguments.pack(self.job.program, self._arguments | fields)
-        self.gpu.launch(kernel.source, grid, kernels.THREADS, [packed])
+        packed = arguments.pack(self.job.program, self._arguments | fields, self.job.scalars)
+        self.gpu.launch(kernel.source, grid, kernel.threads, [packed], kernel.shared_bytes)
 
-    def all_pairs(self, store: kernels.Store, **fields: Any) -> None:
+    # All pairs.
+
+    def matrix(self, out: Array | None = None) -> Array:
         job = self.job
-        n, m = job.x.count, job.y.count
+        if out is None:
+            out = self._empty(job.x_count, job.y_count)
+        is_costly = job.x.width * job.program.term_cost >= tuning.MIN_MIRRORED_COST
+        mirrors = job.is_symmetric and job.y_index is None and is_costly
+        self.all_pairs(stores.store_in_matrix, out=out, mirrors=mirrors)
+        return out
+
+    def condensed(self, out: Array | None = None) -> Array:
+        if out is None:
+            out = self._empty(math.comb(self.job.x.count, 2))
+        self.all_pairs(stores.store_condensed, out=out)
+        return out
+
+    def _dense_kernel(self, store: stores.Store, out: Array) -> kernels.Kernel:
+        job, program = self.job, self.job.program
+        stores_vectors = store is stores.store_in_matrix and _is_aligned(out, job.y_count)
+        if job.estimate:
+            tile = tiling.tensor_tile(job.estimate.program, stores_vectors)
+            return tensor_cores.all_tiles(job.estimate.program, program, tile, store, self.compensates)
+        if program.slice_count:
+            return tensor_cores.all_tiles(program, None, tiling.tensor_tile(program, stores_vectors), store, False)
+        sizes = job.x_count, job.y_count, self.batches, self.gpu.multiprocessors
+        return tiles.all_tiles(program, tiling.plain_tile(program, *sizes, stores_vectors), store, self.compensates)
+
+    def all_pairs(self, store: stores.Store, **fields: Any) -> None:
+        job = self.job
+        n, m = job.x_count, job.y_count
         if not n * m * self.batches:
             return
-        assert job.y_index is None, "this backend's tuning allows no pruning"
         if job.x.is_sparse:
             kernel = kernels.all_sparse_pairs(job.program, store)
             columns = _DENSE_COLUMNS_PER_ENTRY * job.y.values.data.size / m
         else:
-            kernel = kernels.all_pairs(job.program, store, self.compensates)
+            kernel = self._dense_kernel(store, fields["out"])
             columns = job.x.width
 
         rows_per_launch = MAX_LAUNCH_WORK / (m * (columns * job.program.term_cost + 1))
@@ -82,26 +124,52 @@ class Launch:
         for first_batch, batch_stop in batch_blocks:
             for first_row, row_stop in x_blocks:
                 rows, batches = row_stop - first_row, batch_stop - first_batch
-                grid = -(-m // kernel.y_rows), -(-rows // kernel.x_rows), batches
-                self._launch(kernel, grid, first_batch=first_batch, first_row=first_row, **fields)
+                x_tiles = -(-rows // kernel.x_rows)
+                groups = -(-x_tiles // tuning.TILES_PER_GROUP) if kernel.goes_by_groups else x_tiles
+                group = -(-x_tiles // groups)
+                part = {"first_batch": first_batch, "first_row": first_row, "row_stop": row_stop}
+                grid = group * -(-m // kernel.y_rows), groups, batches
+                self._launch(kernel, grid, tiles_per_group=group, **part, **fields)
                 if must_wait:
                     self.gpu.wait()
                 job.limits.report(batches * rows * m)
 
-    def _run_list(self, kernel: kernels.Kernel, out: Array, count: int) -> Array:
-        total = count * self.batches
+    # Lists.
+
+    def _run_list(self, kernel: kernels.Kernel, **fields: Any) -> None:
+        total = self.job.x_count * self.batches
         if total:
-            self._launch(kernel, (-(-total // kernel.x_rows), 1, 1), out=out, batch_items=count, total_items=total)
-        return out
+            self._launch(kernel, (-(-total // kernel.x_rows), 1, 1), total_items=total, **fields)
 
     def listed_pairs(self) -> Array:
-        job = self.job
-        count = job.x.count if job.x_index is None else len(job.x_index)
-        kernel = kernels.listed_pairs(job.program, job.x.is_sparse, self.compensates, job.x_index is not None)
-        return self._run_list(kernel, self.empty(count), count)
+        job, program = self.job, self.job.program
+        out = self._empty(job.x_count)
+        is_wide = not job.x.is_sparse and job.x.width * job.x.values.itemsize >= tuning.MIN_PAIRED_TILE_BYTES
+        if is_wide and not self.batch_shape:
+            kernel = tiles.all_tiles(program, tiling.paired_tile(program), stores.store_paired, self.compensates)
+            self._run_list(kernel, out=out, tiles_per_group=1, row_stop=job.x_count)
+        else:
+            self._run_list(kernels.listed_pairs(program, job.x.is_sparse, self.compensates), out=out)
+        return out
 
-    def map_rows(self) -> Rows:
-        x, program = self.job.x, self.job.program
-        gives_values = program.outputs[0].per_column
-        out = self._run_list(kernels.single_rows(program), self.empty(x.count, x.width if gives_values else 1), x.count)
-        return Rows(out) if gives_values else Rows(x.values, out)
+    def _stats(self) -> Array | None:
+        stat_count = sum(not output.per_column for output in self.job.program.outputs)
+        return self._empty(self.job.x_count, stat_count) if stat_count else None
+
+    def map_rows(self, nan_flag: Array | None = None) -> Rows:
+        job = self.job
+        gives_values = job.program.outputs[0].per_column
+        out = self._empty(job.x_count, job.x.width) if gives_values else None
+        stats = self._stats()
+        self._run_list(kernels.single_rows(job.program, False), out=out, out_stats=stats, nan_flag=nan_flag)
+        return Rows(out if gives_values else job.x.values, stats)
+
+    def map_to_bytes(self) -> Rows:
+        job = self.job
+        slices = sum(output.per_column for output in job.program.outputs)
+        padded_width = -(-job.x.width // tiling.BYTE_COLUMNS) * tiling.BYTE_COLUMNS
+        words = cupy.empty((job.x_count, slices * padded_width // 4), "int32")
+        stats = self._stats()
+        kernel = kernels.single_rows(job.program, True)
+        self._run_list(kernel, out_bytes=words, padded_width=padded_width, out_stats=stats)
+        return Rows(words, stats)

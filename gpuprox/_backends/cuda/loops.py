@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
-from gpuprox._backends.cuda.lower import WARP
+from gpuprox._backends.cuda.intrinsics import WARP
 from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, source_of
 from gpuprox._compiler import loops
 from gpuprox._inputs.limits import Limits, Share

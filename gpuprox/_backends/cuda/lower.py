@@ -10,13 +10,11 @@ import math
 from collections.abc import Callable
 from itertools import count
 
-from gpuprox._backends.cuda import arguments
-from gpuprox._backends.cuda.arguments import C_TYPES
+from gpuprox._backends.cuda import arguments, intrinsics
+from gpuprox._backends.cuda.intrinsics import C_TYPES, MATRIX_BYTES, WARP
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
-
-WARP = 32
 
 _EXPRESSIONS = {
     "add": "{0} + {1}",
@@ -38,21 +36,22 @@ _EXPRESSIONS = {
     "logical_not": "!{0}",
     "where": "{0} ? {1} : {2}",
 }
-_FUNCTIONS = {name: name for name in C_FUNCTIONS} | {"abs": "fabs", "round": "rint"}
+_FUNCTIONS = {name: name for name in C_FUNCTIONS} | {"abs": "fabs", "round": "rint", "multiply_add": "fma"}
 _LEAVES = {
     "x": "a",
     "y": "b",
     "column": "o.column_operands[{0} * o.width + k]",
     "x_at": "o.x[i * o.width + {0}]",
     "y_at": "o.y[j * o.width + {0}]",
-    "x_stat": "o.x_stats[i]",
-    "y_stat": "o.y_stats[j]",
+    "x_stat": "o.x_stats[i * o.x_stat_count + {0}]",
+    "y_stat": "o.y_stats[j * o.y_stat_count + {0}]",
 }
 _PAIR = "const Arguments &o, long long i, long long j"
+_EARLIER = ", volatile slot_t *earlier"
 
 _SHARED_FUNCTIONS = """
-#define UNBOUNDED compute_t(__int_as_float(0x7f800000))
-#define NOT_A_NUMBER compute_t(__int_as_float(0x7fc00000))
+#define UNBOUNDED compute_t(CUDART_INF_F)
+#define NOT_A_NUMBER compute_t(CUDART_NAN_F)
 
 // fmax drops NaN. From sm_80, one instruction keeps it.
 __device__ inline compute_t maximum(compute_t a, compute_t b) {
@@ -78,18 +77,14 @@ __device__ inline void compensate_sum(compute_t &run, compute_t &earlier_runs) {
   earlier_runs = after;
 }
 
-__device__ inline long long divide(long long a, long long b) { return a / b; }
-
-__device__ inline long long next_place(long long *count) { return atomicAdd((unsigned long long *)count, 1ull); }
-
 // The same arguments, pointing at the rows and operands of one batch.
 __device__ inline Arguments in_batch(Arguments o, long long batch) {
   if (o.batch_table) {
     const long long *entry = o.batch_table + 3 * batch;
     o.x += entry[0] * o.n * o.width;
-    o.x_stats += entry[0] * o.n;
+    o.x_stats += entry[0] * o.n * o.x_stat_count;
     o.y += entry[1] * o.m * o.width;
-    o.y_stats += entry[1] * o.m;
+    o.y_stats += entry[1] * o.m * o.y_stat_count;
     o.column_operands += entry[2] * o.column_operand_count * o.width;
   }
   return o;
@@ -100,7 +95,7 @@ Known = dict[Node, str]
 
 
 def can_lower(op: str) -> bool:
-    others = ("constant", "scalar", "repair", "sum", "max", "common_bits")
+    others = ("constant", "scalar", "repair", "sum", "max", "common_bits", "byte_dot")
     return op in _EXPRESSIONS or op in _FUNCTIONS or op in _LEAVES or op in others
 
 
@@ -122,6 +117,7 @@ class PairWriter:
             f"typedef {C_TYPES[program.storage_dtype]} storage_t;",
             f"typedef {C_TYPES[program.result_dtype]} result_t;",
             arguments.declaration(program),
+            intrinsics.SOURCE,
             _SHARED_FUNCTIONS,
         ]
 
@@ -190,8 +186,8 @@ class PairWriter:
         return result
 
     def add_term(self, reduction: Node, total: str, known: Known) -> None:
-        if not can_lower(reduction.op):
-            raise UnsupportedOperationError(reduction.op, "CUDA")
+        if reduction.op == "byte_dot":
+            raise UnsupportedOperationError("byte_dot of listed pairs", "CUDA")
         term = reduction.args[0]
         if reduction.op == "common_bits":
             popcount = "__popcll" if self.program.storage_dtype == "int64" else "__popc"
@@ -230,10 +226,14 @@ class SparsePairWriter(PairWriter):
 
 
 class RowWriter(PairWriter):
-    """Writes `map_row`, by which a warp maps one row to new values or to a statistic. Its lanes share the columns."""
+    """Writes `map_row`, by which a warp maps one row to new values and statistics. Its lanes share the columns."""
 
-    column_loop = f"""for (long long step = 0, k = threadIdx.x % {WARP}; k < o.width; step++, k += {WARP}) {{
+    column_loop = f"""for (long long step = 0, k = lane; k < o.width; step++, k += {WARP}) {{
         storage_t a = o.x[i * o.width + k], b = a;"""
+
+    def __init__(self, program: Program, gives_bytes: bool) -> None:
+        super().__init__(program)
+        self.gives_bytes = gives_bytes
 
     def reduce(self, reduction: Node, known: Known) -> str:
         total = super().reduce(reduction, known)
@@ -242,36 +242,62 @@ class RowWriter(PairWriter):
         self.write(f"for (int lanes_apart = {WARP // 2}; lanes_apart; lanes_apart /= 2) {total} = {merged};")
         return total
 
+    def _store_number(self, place: str, value: str) -> None:
+        self.write(f"{place} = {value};")
+        self.write(f"if (o.nan_flag && {value} != {value}) *o.nan_flag = 1;")
+
+    def _store_bytes(self, slices: list[str]) -> None:
+        self.write(f"signed char *bytes = o.out_bytes + (out_row * o.padded_width + k - lane) * {len(slices)} + lane;")
+        for number, value in enumerate(slices):
+            self.write(f"bytes[{number * MATRIX_BYTES}] = (int){value};")
+
+    def _write_values(self, outputs: list[Node], known: Known) -> None:
+        for n in loop_inputs(outputs):
+            self.value(n, known)
+        self.write(self.column_loop)
+        known_in_loop = dict(known)
+        values = [self.value(output, known_in_loop) for output in outputs]
+        if self.gives_bytes:
+            self._store_bytes(values)
+            self.write(f"}} for (long long k = o.padded_width - {WARP} + lane; k >= o.width; k -= {WARP}) {{")
+            self._store_bytes(["0"] * len(values))
+        else:
+            (value,) = values
+            self._store_number("o.out[out_row * o.width + k]", value)
+        self.write("}")
+
     def write_functions(self) -> None:
-        (output,) = self.program.outputs
+        stats = [output for output in self.program.outputs if not output.per_column]
         known: Known = {}
         self.write("__device__ inline void map_row(const Arguments &o, long long i, long long out_row) {")
-        if output.per_column:
-            for n in loop_inputs([output]):
-                self.value(n, known)
-            self.write(self.column_loop)
-            result = self.value(output, known)
-            self.write(f"o.out[out_row * o.width + k] = {result}; }} }}")
-        else:
-            result = self.value(output, known)
-            self.write(f"if (threadIdx.x % {WARP} == 0) o.out[out_row] = {result}; }}")
+        self.write(f"int lane = threadIdx.x % {WARP};")
+        for k, stat in enumerate(stats):
+            value = self.value(stat, known)
+            self.write("if (lane == 0) {")
+            self._store_number(f"o.out_stats[out_row * {len(stats)} + {k}]", value)
+            self.write("}")
+        if per_column := [output for output in self.program.outputs if output.per_column]:
+            self._write_values(per_column, known)
+        self.write("}")
 
 
 class TileWriter(PairWriter):
     """Also writes the steps of the tiled kernel, which keeps each pair's totals in an array `s` of registers.
 
-    A pair has a slot there for each reduction and, if sums are compensated, one more for each sum's earlier runs.
+    A pair has a slot there for each reduction. The earlier runs of compensated sums are seldom read, so they are
+    volatile, which keeps them out of registers.
     """
 
     def __init__(self, program: Program, compensates: bool) -> None:
         super().__init__(program, compensates)
-        reductions = program.reductions
-        compensated = [reduction for reduction in reductions if compensates and reduction.op == "sum"]
-        self.totals = {reduction: f"s[{k}]" for k, reduction in enumerate(reductions)}
-        self.earlier_runs = {reduction: f"s[{len(reductions) + k}]" for k, reduction in enumerate(compensated)}
-        self.slot_count = max(1, len(reductions) + len(compensated))
-        counts_bits = any(reduction.op == "common_bits" for reduction in reductions)
-        self.slot_dtype = "int32" if counts_bits else program.compute_dtype
+        self.totals = {reduction: f"s[{k}]" for k, reduction in enumerate(program.reductions)}
+        self.earlier_runs = {
+            reduction: f"earlier[{k}]"
+            for k, reduction in enumerate(program.reductions)
+            if compensates and reduction.op == "sum"
+        }
+        self.slot_count = max(1, len(program.reductions))
+        self.slot_dtype = "int32" if program.counts_bits else program.compute_dtype
 
     def _write_step(self, name: str, parameters: str, write_reduction: Callable[[Node, Known], None]) -> None:
         """A function that does one step for each reduction of a pass."""
@@ -294,7 +320,9 @@ class TileWriter(PairWriter):
 
     def _compensate(self, reduction: Node, _: Known) -> None:
         if reduction in self.earlier_runs:
-            self.write(f"compensate_sum({self.totals[reduction]}, {self.earlier_runs[reduction]});")
+            earlier_runs = self.define("compute_t", self.earlier_runs[reduction])
+            self.write(f"compensate_sum({self.totals[reduction]}, {earlier_runs});")
+            self.write(f"{self.earlier_runs[reduction]} = {earlier_runs};")
 
     def _end(self, reduction: Node, _: Known) -> None:
         if reduction in self.earlier_runs:
@@ -303,10 +331,30 @@ class TileWriter(PairWriter):
     def write_functions(self) -> None:
         super().write_functions()
         self.write(f"typedef {C_TYPES[self.slot_dtype]} slot_t;")
-        self._write_step("begin_pass", "", self._begin)
+        self._write_step("begin_pass", _EARLIER, self._begin)
         self._write_step("add_terms", f", {_PAIR}, long long k, storage_t a, storage_t b", self._add_term)
-        self._write_step("compensate", "", self._compensate)
-        self._write_step("end_pass", "", self._end)
+        self._write_step("compensate", _EARLIER, self._compensate)
+        self._write_step("end_pass", _EARLIER, self._end)
         self.write(f"__device__ inline result_t finish(slot_t *s, {_PAIR}, int *needs_fallback) {{")
         result = self.value(self.program.outputs[0], dict(self.totals), has_slow_paths=False)
         self.write(f"return flushed({result}); }}")
+
+
+class TensorWriter(TileWriter):
+    """Also writes `estimate`, which finishes a pair from its sums of products of bytes. These lie `stride` apart.
+
+    The other functions are those of the `exact` program, if there is one. It has all the scalars of the estimate.
+    """
+
+    def __init__(self, estimate: Program, exact: Program | None, compensates: bool) -> None:
+        super().__init__(exact or estimate, compensates)
+        self.estimate = estimate
+
+    def write_functions(self) -> None:
+        if self.program is not self.estimate:
+            super().write_functions()
+        self.write(intrinsics.TENSOR_SOURCE)
+        self.write(f"__device__ inline result_t estimate(int *s, int stride, {_PAIR}, int *needs_fallback) {{")
+        sums = {reduction: f"s[{reduction.value} * stride]" for reduction in self.estimate.reductions}
+        result = self.value(self.estimate.outputs[0], sums, has_slow_paths=False)
+        self.write(f"return {result}; }}")

@@ -3,72 +3,121 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import cupy
 
-from gpuprox._backends import from_matrix
-from gpuprox._backends.base import Backend
-from gpuprox._backends.cuda import kernels
+from gpuprox._backends.cuda import stores, tuning
 from gpuprox._backends.cuda.device import Device
 from gpuprox._backends.cuda.launch import Launch
-from gpuprox._backends.job import Job
-from gpuprox._compiler.reductions import Pairs, TopK, Within
+from gpuprox._backends.cuda.top_k import GpuTopK
+from gpuprox._backends.job import NO_DIAGONAL, Job
+from gpuprox._compiler.reductions import Pairs, Within
 from gpuprox._inputs.limits import Share
-from gpuprox._ranges import blocks_or_empty
+from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
 
-_BYTES_PER_LISTED_PAIR = 32
-_BYTES_PER_SORTED_PAIR = 64
-_MIN_FIRST_ROWS = 512  # of y, which are sorted to give each query its first bound
-_GROWTH = 4  # each round takes this many times the rows of y before it, and so lists about as many times k
+_SPARE_PAIRS = 1024  # in a list, since with few queries a round finds far more or fewer than it does on average
+_MOST_PAIRS = 2**62
+_GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
-def _list_pairs(gpu: Device, job: Job, bounds: Array, capacity: int) -> tuple[int, Pairs]:
-    """How many pairs are within the bounds, and a list of them, which is whole if they are at most `capacity`."""
+def _list_pairs(gpu: Device, job: Job, capacity: int, max_counted: float, **fields: Any) -> tuple[int, Pairs]:
+    """How many pairs are within the bounds, and a list of them, which is whole if they are at most `capacity`.
+
+    Counting may stop after `max_counted`.
+    """
     i, j = cupy.empty((2, capacity), "int64")
     values = cupy.empty(capacity, job.program.result_dtype)
     pair_count = cupy.zeros(1, "int64")
-    Launch(gpu, job).all_pairs(
-        kernels.store_if_within, out=values, out_i=i, out_j=j, bounds=bounds, pair_count=pair_count, capacity=capacity
-    )
+    fields |= {"capacity": capacity, "max_counted": int(min(max_counted, _MOST_PAIRS))}
+    Launch(gpu, job).all_pairs(stores.store_if_within, out=values, out_i=i, out_j=j, pair_count=pair_count, **fields)
     count = int(pair_count[0])
     return count, Pairs(i[:count], j[:count], values[:count])
 
 
 def within(gpu: Device, job: Job, reduction: Within) -> Pairs:
-    affordable = int(job.limits.bytes_for(Share.SCRATCH) // _BYTES_PER_LISTED_PAIR)
-    capacity = max(1, min(job.x.count * job.y.count, affordable))
-    count, pairs = _list_pairs(gpu, job, reduction.bounds, capacity)
+    room = reduction.counter.room
+    affordable = job.limits.bytes_for(Share.SCRATCH) // tuning.BYTES_PER_LISTED_PAIR
+    capacity = max(1, int(min(job.x.count * job.y_count, affordable, room)))
+    fields = {"bounds": reduction.bounds, "y_labels": job.y_index}
+    count, pairs = _list_pairs(gpu, job, capacity, room, **fields)
     reduction.counter.add(count)
     if count > capacity:
-        return _list_pairs(gpu, job, reduction.bounds, count)[1]
+        return _list_pairs(gpu, job, count, count, **fields)[1]
     return Pairs(*(array.copy() for array in pairs))  # so that the unused room is freed
 
 
-def nearest(backend: Backend, gpu: Device, job: Job, best: TopK) -> None:
-    row_bytes = _BYTES_PER_SORTED_PAIR * 2 * _GROWTH * best.k * max(1, math.prod(job.batch_shape))
-    x_blocks = blocks_or_empty(job.x.count, job.limits.bytes_for(Share.SCRATCH) / row_bytes)
-    lists = [_nearest_in_rounds(backend, gpu, job.block(block), best.k) for block in x_blocks]
-    best.add_lists(*(cupy.concatenate(arrays, axis=-2) for arrays in zip(*lists)))
+def _spread_order(job: Job) -> Array:
+    """The rows of y, in an order whose every beginning is spread evenly over them all."""
+    count = job.y_count
+    if job.y.is_sparse:  # these are read only as they lie
+        return cupy.arange(count)
+    step = int(count * _GOLDEN_SECTION) % (_MOST_PAIRS // count)
+    while math.gcd(step, count) != 1:
+        step += 1
+    order = cupy.arange(0, count * step, step) % count
+    return order if job.y_index is None else job.y_index[order]
 
 
-def _nearest_in_rounds(backend: Backend, gpu: Device, job: Job, k: int) -> tuple[Array, Array]:
-    """Sort the first rows of y. Then list only what beats each query's k-th best, in ever larger blocks."""
-    query_count = math.prod(job.batch_shape) * job.x.count
-    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.result_dtype)
-    start = max(_MIN_FIRST_ROWS, _GROWTH * k)
-    best.add_lists(*from_matrix.nearest(backend, job.block(None, (0, start)), k))
-    size = _GROWTH * start
-    capacity = 2 * _GROWTH * k * query_count + 1024
-    while query_count and start < job.y.count:
-        # A later row must be strictly nearer, unless there is an empty place.
-        worst = best.result()[0][..., -1].ravel()
-        bounds = cupy.where(cupy.isnan(worst), math.inf, cupy.nextafter(worst, cupy.full_like(worst, -math.inf)))
-        count, pairs = _list_pairs(gpu, job.block(None, (start, start + size)), bounds, capacity)
-        if count > capacity:  # as when the rows of y come from far to near
-            size = max(1, size * capacity // count // 2)
-            continue
-        best.add(pairs._replace(j=pairs.j + start))
-        start += size
-        size *= _GROWTH
-    return best.result()
+class _Rounds:
+    """One search for the k nearest. The first rows of y give each query a bound, and later ones are tested against it.
+
+    Each round takes several times the rows before it. As those are spread over y, its order does not matter.
+    """
+
+    def __init__(self, gpu: Device, job: Job, best: GpuTopK) -> None:
+        self.gpu = gpu
+        self.job = job
+        self.best = best
+        column_bytes = best.row_count * best.bytes_per_pair
+        first_rows = max(tuning.ROUND_GROWTH * best.k, tuning.FIRST_ROUND_PAIRS // best.row_count)
+        self.matrix_rows = max(1, int(gpu.workspace_bytes(job.limits, first_rows * column_bytes) // column_bytes))
+
+    def _job_for(self, order: Array, block: Block) -> Job:
+        if self.job.y.is_sparse:
+            return self.job.block(None, block)
+        return self.job._replace(y_index=order[slice(*block)], is_symmetric=False)
+
+    def _add_all(self, order: Array, start: int, stop: int) -> None:
+        for first, last in blocks_of(stop - start, self.matrix_rows):
+            block = start + first, start + last
+            matrix = Launch(self.gpu, self._job_for(order, block)).matrix()
+            self.best.add_matrix(matrix, order[slice(*block)], self.job.diagonal)
+
+    def _add_nearer(self, order: Array, start: int, stop: int) -> None:
+        best, diagonal = self.best, self.job.diagonal
+        capacity = tuning.LISTED_PER_NEIGHBOUR * best.k * best.row_count + _SPARE_PAIRS
+        count, pairs = _list_pairs(
+            self.gpu,
+            self._job_for(order, (start, stop)),
+            capacity,
+            capacity,
+            bounds=best.bounds(),
+            bound_labels=best.bound_labels(),
+            breaks_ties=True,
+            y_labels=order[start:stop],
+            diagonal=NO_DIAGONAL if diagonal is None else diagonal,
+        )
+        if count <= capacity:
+            best.add(pairs)
+        else:  # as when sparse rows come from far to near
+            self._add_all(order, start, stop)
+
+    def run(self) -> None:
+        job, count = self.job, self.job.y_count
+        if count <= self.matrix_rows:
+            self.best.add_matrix(Launch(self.gpu, job).matrix(), job.y_index, job.diagonal)
+            return
+        order = _spread_order(job)
+        seen = min(count, max(self.matrix_rows, self.best.k))
+        self._add_all(order, 0, seen)
+        while seen < count:
+            stop = min(count, tuning.ROUND_GROWTH * seen)
+            self._add_nearer(order, seen, stop)
+            seen = stop
+
+
+def nearest(gpu: Device, job: Job, best: GpuTopK) -> None:
+    if best.row_count and job.y_count:
+        _Rounds(gpu, job, best).run()

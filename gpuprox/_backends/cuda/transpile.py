@@ -1,4 +1,4 @@
-"""All use of the private parts of `cupyx.jit`: pointers, the struct, register arrays and calls of generated code."""
+"""All use of the private parts of `cupyx.jit`: pointers, the struct, registers, loops and calls of generated code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
-from cupyx.jit import _compile, _cuda_types, _interface
+from cupyx.jit import _builtin_funcs, _compile, _cuda_types, _interface
 from cupyx.jit._internal_types import BuiltinFunc, Data
 
 
@@ -60,13 +60,44 @@ class _Registers(BuiltinFunc):
 registers = _Registers()
 
 
+class Range(_builtin_funcs.RangeFunc):
+    """A `range` whose loop is unrolled so many times, or wholly. Unlike `jit.range`'s, its bounds may be variables."""
+
+    def __init__(self, unroll: bool | int) -> None:
+        self._unroll = unroll
+
+    def call(self, env: Any, *bounds: Any) -> Any:
+        loop = super().call(env, *bounds)
+        loop.unroll = self._unroll
+        return loop
+
+
+unrolled = Range(True)
+not_unrolled = Range(1)
+
+
 def device_function(function: Callable[..., Any]) -> Any:
     """As `jit.rawkernel(device=True)`, without its warning that the interface may change."""
     return _interface._JitRawKernel(function, "cuda", True)
 
 
-def source_of(kernel: Callable[..., None], parameter_types: Sequence[Any], functions: str) -> str:
-    """CUDA C for a kernel, after the functions that it calls."""
-    code = _compile.transpile(kernel, ['extern "C"', "__global__"], "cuda", parameter_types, _cuda_types.void).code
+device_rawkernel = device_function  # as a decorator, whose name `cupyx.jit` searches for that word
+
+
+def source_of(
+    kernel: Callable[..., None],
+    parameter_types: Sequence[Any],
+    functions: str,
+    occupancy: tuple[int, int] | None = None,
+) -> str:
+    """CUDA C for a kernel, after the functions that it calls.
+
+    `occupancy` is the threads in a block, and the blocks that a multiprocessor must have the registers for.
+    """
+    attributes = ['extern "C"', "__global__"]
+    if occupancy:
+        attributes.append(f"__launch_bounds__{occupancy}")
+    code = _compile.transpile(kernel, attributes, "cuda", parameter_types, _cuda_types.void).code
+    code = code.replace("__device__ ", "__device__ __forceinline__ ")  # or arrays passed to them would leave registers
     # Without CuPy's headers, compiling is ten times as quick.
     return "\n".join([functions, *(line for line in code.splitlines() if not line.startswith("#include"))])

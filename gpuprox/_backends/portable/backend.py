@@ -76,7 +76,7 @@ class Portable(Backend):
                 return from_matrix.fold(self, job, reduction)
         raise NotImplementedError(f"the portable backend has no reduction {reduction!r}")
 
-    def map_rows(self, job: Job, out: Array | None = None) -> Rows:
+    def map_rows(self, job: Job) -> Rows:
         result = self._row_by_row(job._replace(y=job.x))
         return Rows(result) if job.program.outputs[0].per_column else Rows(job.x.values, result)
 

@@ -1,0 +1,41 @@
+"""The sizes at which one route overtakes another on a GPU. Times are from an H100."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from gpuprox._backends.base import GPU_TUNING, Tuning
+
+# Tiles.
+MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend its time on rows that are not there
+MIN_THIN_LENGTH = 2048  # rows on the other side, below which any tile takes no longer than its launch
+LARGE_TILES_PER_MULTIPROCESSOR = 2  # with fewer, smaller tiles keep more of the card busy
+MAX_LARGE_TILE_COST = 6  # instructions a term, beyond which a large tile has no registers to spare
+MIN_PAIRED_TILE_BYTES = 64  # in a row. Threads that each read a shorter one use whole sectors of memory anyway
+TILES_PER_GROUP = 16  # tiles of x that go over y together, so that the L2 cache holds what they read
+MIN_MIRRORED_COST = 64  # instructions a pair, below which scattered stores cost more than measuring it again
+MAX_REMEASURING_SHARE = 1 / 4  # of a block's threads, beyond which measuring its whole tile again is quicker
+
+# Searches.
+FIRST_ROUND_PAIRS = 2**24  # a matrix of this size is selected from in about the time that it takes to start a round
+ROUND_GROWTH = 8  # each round multiplies the rows seen by this, and so lists about as many times k pairs for a query
+LISTED_PER_NEIGHBOUR = 2 * ROUND_GROWTH  # the room in a round's list: twice what it needs on average
+BYTES_PER_LISTED_PAIR = 40  # with its link in a chain
+MAX_SELECTED = 1024  # the longest list that fits in shared memory with as many new pairs beside it
+
+_FIRST_WITH_BYTE_PRODUCTS = 75  # compute capability
+_WIDEST_BYTE_ROWS = 2**15  # beyond which sums of products of bytes could overflow 32 bits
+
+
+@cache
+def tuning_of(capability: int) -> Tuning:
+    tuning = GPU_TUNING._replace(bytes_per_neighbour=LISTED_PER_NEIGHBOUR * BYTES_PER_LISTED_PAIR)
+    if capability < _FIRST_WITH_BYTE_PRODUCTS:
+        return tuning
+    return tuning._replace(
+        screened_widths=range(8, _WIDEST_BYTE_ROWS + 1),
+        min_screened_terms=4e10,  # the plain kernel does this in the time that the host takes to start the rounds
+        max_unsampled_queries=2**62,  # the kernel gives up by itself when too many pairs survive
+        sliced_widths=range(64, _WIDEST_BYTE_ROWS + 1),
+        min_sliced_terms=2e9,  # the plain kernel does this in the time that it takes to start slicing
+    )
