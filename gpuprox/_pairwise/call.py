@@ -157,7 +157,7 @@ class Call:
         if self.is_dask:
             return drop_axes(self._dask_comparison().run(matrices.MatrixCollector(is_similarity)), *are_vectors)
         comparison = self._comparison()
-        collector = matrices.MatrixCollector(is_similarity)
+        collector = matrices.MatrixCollector(is_similarity, is_whole=True)
         if self.out is not None:
             sizes = [size for size, is_vector in zip((comparison.n, comparison.m), are_vectors) if not is_vector]
             collector.out = self._checked_out(comparison, *sizes)

@@ -17,6 +17,7 @@ from gpuprox._messages import warn
 from gpuprox._numerics.condensed import condensed_offset
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
+from gpuprox._pairwise.slices import with_estimate
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
 
@@ -91,8 +92,11 @@ class _FillingCollector(Collector):
 
 
 class MatrixCollector(_FillingCollector):
-    def __init__(self, is_similarity: bool = False) -> None:
+    """`is_whole` says that no other comparison makes a part of this matrix, which would have to agree to the bit."""
+
+    def __init__(self, is_similarity: bool = False, is_whole: bool = False) -> None:
         self.is_similarity = is_similarity
+        self.is_whole = is_whole
         self.out = None
 
     def program(self, programs: MeasurePrograms) -> Program:
@@ -112,7 +116,8 @@ class MatrixCollector(_FillingCollector):
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
         if comparison.is_one_job:
-            self.out = self.matrix_of(comparison, blocks.job, self.out)
+            job = with_estimate(comparison, blocks.job, self.is_similarity) if self.is_whole else blocks.job
+            self.out = self.matrix_of(comparison, job, self.out)
             return ()
         assert self.out is not None
         if not comparison.route.streams:
@@ -135,7 +140,7 @@ class CondensedCollector(_FillingCollector):
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
         if comparison.is_one_job:
-            self.out = comparison.backend.run(blocks.job, Condensed(self.out))
+            self.out = comparison.backend.run(with_estimate(comparison, blocks.job), Condensed(self.out))
             return ()
         for small in _small_blocks(comparison, blocks):
             if small.x_start < small.y_rows.stop - 1:
