@@ -7,7 +7,7 @@ import re
 from bench import harness
 
 SUITES = ["matrices", "tables", "information", "search", "features"]
-ON_REQUEST = ["sweep", "scale", "gpu"]
+ON_REQUEST = ["sweep", "scale", "gpu", "gpu_counts"]
 
 parser = argparse.ArgumentParser("python -m bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"by default {', '.join(SUITES)}; on request {', '.join(ON_REQUEST)}")
@@ -24,7 +24,7 @@ for suite in arguments.suites or SUITES:
     print(f"\n### {suite}\n\n{harness.HEADER}")
     for case in module.cases():
         if re.search(arguments.only, case.name):
-            own.append(harness.measure(case, getattr(module, "wait", lambda: None)))
+            own.append(harness.measure(case, getattr(module, "CLOCK", harness.Clock())))
             print(harness.line(own[-1]), flush=True)
     if suite == "sweep":
         print("\nThe worst:\n", *map(harness.line, sorted(own, key=harness.ratio)[:15]), sep="\n")

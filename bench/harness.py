@@ -4,7 +4,7 @@ import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,27 +68,33 @@ def agree(ours, theirs, tolerance=2e-3):
     np.testing.assert_allclose(ours[:count:step], theirs[:count:step], rtol=tolerance, atol=tolerance)
 
 
-def best_time(run, wait=lambda: None, budget=0.6):
+class Clock(NamedTuple):
+    wait: Callable[[], None] = lambda: None  # for work that is still under way
+    pause: float = 0.25  # before the runs, until another library's threads stop spinning
+    budget: float = 0.6  # for the runs after the first
+
+
+def best_time(run, clock):
     """The answer, and the least time of several runs after the first."""
-    time.sleep(0.25)  # until another library's threads stop spinning
+    time.sleep(clock.pause)
     times, answer = [], None
-    while len(times) < 2 or (sum(times[1:]) < budget and len(times) < 2000):
+    while len(times) < 2 or (sum(times[1:]) < clock.budget and len(times) < 2000):
         answer, start = None, time.perf_counter()
         answer = run()
-        wait()
+        clock.wait()
         times.append(answer.seconds if isinstance(answer, Timed) else time.perf_counter() - start)
     return answer.answer if isinstance(answer, Timed) else answer, min(times[1:])
 
 
-def measure(case, wait=lambda: None):
-    answer, ours = best_time(case.ours, wait)
+def measure(case, clock):
+    answer, ours = best_time(case.ours, clock)
     if case.check:
         case.check(answer)
     peers = {}
     for name, other in case.peers.items():
         part = other if isinstance(other, Part) else Part(other, 1)
         try:
-            theirs, seconds = best_time(part.run, wait)
+            theirs, seconds = best_time(part.run, clock)
         except Missing:
             continue
         if theirs is not None:
