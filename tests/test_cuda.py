@@ -104,12 +104,6 @@ def test_searches_agree_with_a_matrix_of_subnormal_size(gpu, rng):
 
 
 @pytest.mark.second_gpu
-def test_mic_where_a_warp_takes_many_jobs(gpu, rng, monkeypatch):
-    monkeypatch.setattr("gpuprox._backends.cuda.loops._MAX_WARPS", 2)
-    x = rng.normal(size=(150, 3)).round(1)
-    close(gpu.mic(x), gp.mic(x))
-
-
 def run_python(*arguments):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)

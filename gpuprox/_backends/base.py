@@ -9,10 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._types import Array, DType, Namespace
@@ -47,10 +45,8 @@ GPU_TUNING = Tuning(block_numbers=2**22)
 
 
 class LoopRunner(Protocol):
-    def __call__(
-        self, loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
-    ) -> Array:
-        """Run a loop (see `_compiler/loops.py`) over a table of jobs, whose last column is their work.
+    def __call__(self, loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
+        """Run a loop (see `_compiler/loops.py`) over numbered jobs, or a table of jobs whose last column is their work.
 
         Each worker has `scratch_size` 64-bit integers, at first zero. Returns the scratch of one worker.
         """

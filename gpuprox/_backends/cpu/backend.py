@@ -18,7 +18,7 @@ from gpuprox._backends.cpu.sparse import SparseLaunch
 from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Pairs, Reduction, TopK, Within
 from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits
@@ -46,7 +46,7 @@ def _launch(job: Job) -> Launch:
     return SparseLaunch(job) if job.x.is_sparse else Launch(job)
 
 
-def _run_loop(loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
+def _run_loop(loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
     with no_fork:  # Numba is slow to import, and functions between rows never need it
         from gpuprox._backends.cpu.loops import run_loop
 

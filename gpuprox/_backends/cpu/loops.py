@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, overload, register_jitable
 
@@ -22,6 +24,8 @@ from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._ranges import Block, blocks_by_work
 
+_CACHE_LINE = 64
+
 
 @intrinsic
 def _advanced(_: Any, pointer: Any, places: Any) -> Any:
@@ -31,6 +35,35 @@ def _advanced(_: Any, pointer: Any, places: Any) -> Any:
 @overload(loops.offset)
 def _offset(pointer, places):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
     return lambda pointer, places: _advanced(pointer, places)
+
+
+@intrinsic
+def _int32_pointer(_: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.bitcast(given[0], context.get_value_type(signature.return_type))
+
+    return _numba_type("int32*")(pointer), generate
+
+
+@overload(loops.as_int32)
+def _as_int32(pointer):  # type: ignore[no-untyped-def]
+    return lambda pointer: _int32_pointer(pointer)
+
+
+@intrinsic
+def _chunk_on_stack(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        chunk = cgutils.alloca_once(builder, context.get_value_type(numba.int64), int(loops.CHUNK))
+        chunk.align = _CACHE_LINE
+        # Empty assembly hides where it points. Otherwise LLVM fills it by vector gathers, which are slower than loads.
+        return builder.asm(ir.FunctionType(chunk.type, [chunk.type]), "", "=r,0", [chunk], side_effect=False)
+
+    return _numba_type("int64*")(), generate
+
+
+@overload(loops.empty_chunk, inline="always")  # so that the chunk is in the caller's frame
+def _empty_chunk():  # type: ignore[no-untyped-def]
+    return lambda: _chunk_on_stack()
 
 
 @cache
@@ -46,7 +79,7 @@ def _numba_type(name: str) -> Any:
 @compiled_once
 def _compiled(loop: loops.Loop, types: tuple[str, ...]) -> Any:
     with no_fork:
-        for helper in (loops.lane, loops.first_job, loops.job_step, loops.sync, *loops.helpers_of(loop).values()):
+        for helper in (*loops.PLAIN_FUNCTIONS, *loops.helpers_of(loop).values()):
             _make_callable_from_loops(helper)
         signature = numba.void(*map(_numba_type, types))
         try:
@@ -64,27 +97,36 @@ def _callable(loop: loops.Loop, types: tuple[str, ...]) -> Any:
     return signature(_compiled(loop, types).address)
 
 
+def _steps(jobs: loops.Jobs, thread_count: int) -> list[list[Block]]:
+    """For each stage, the blocks of jobs that the threads take in turn."""
+    if isinstance(jobs, loops.NumberedJobs):
+        stage_work = (jobs.counts @ jobs.work).tolist()
+        return [jobs.blocks(stage, step_work(work, thread_count)) for stage, work in enumerate(stage_work)]
+    job_work = jobs[:, -1]
+    return [blocks_by_work(job_work, step_work(float(job_work.sum()), thread_count))]
+
+
 def run_loop(
-    loop: loops.Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
+    loop: loops.Loop, jobs: loops.Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits
 ) -> np.ndarray:
     """See `LoopRunner`."""
-    run = _callable(loop, loops.argument_types(arguments))
+    run = _callable(loop, loops.argument_types(jobs, arguments))
     own_arguments = [argument if isinstance(argument, int) else address(argument) for argument in arguments]
-    scratch_bytes = 8 * scratch_size
+    scratch_bytes = 8 * max(1, scratch_size)
     scratch_spaces: dict[int, AlignedSpace] = {}
     stop_flag = np.zeros(1, np.int64)
 
-    def work(worker: int, block: Block) -> None:
+    def work(stage: int, worker: int, block: Block) -> None:
         if worker not in scratch_spaces:
             scratch_spaces[worker] = AlignedSpace(scratch_bytes)
         start, stop = block
-        scratch = scratch_spaces[worker].address
-        run(address(jobs[start:]), stop - start, scratch, scratch_size, address(stop_flag), *own_arguments)
+        which = (stage, start, stop) if isinstance(jobs, loops.NumberedJobs) else (address(jobs[start:]), stop - start)
+        run(*which, scratch_spaces[worker].address, scratch_size, address(stop_flag), *own_arguments)
 
     affordable = max(1, int(limits.bytes_for(Share.SCRATCH) // scratch_bytes))
     thread_count = min(threads.thread_count(limits), affordable)
-    job_work = jobs[:, -1]
-    steps = blocks_by_work(job_work, step_work(float(job_work.sum()), thread_count))
+    job_work = jobs.work if isinstance(jobs, loops.NumberedJobs) else jobs[:, -1]
     interrupt = (lambda: stop_flag.fill(1)) if job_work.max() > MAX_STEP_WORK else None
-    threads.run(work, [[step] for step in steps], limits._replace(threads=thread_count), interrupt)
+    for stage, steps in enumerate(_steps(jobs, thread_count)):
+        threads.run(partial(work, stage), [[step] for step in steps], limits._replace(threads=thread_count), interrupt)
     return scratch_spaces.popitem()[1].view(np.int64)

@@ -2,52 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.lower import WARP
-from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, source_of
+from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, registers, source_of
 from gpuprox._compiler import loops
-from gpuprox._inputs.limits import Limits, Share
+from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import blocks_by_work
 from gpuprox._types import Array
 
-_MAX_WARPS = 8192
-_INSTRUCTIONS_PER_WORK = 100  # a loop keeps few lanes busy, and waits for memory
-_POSITIONS = {"lane": "threadIdx.x", "first_job": "blockIdx.x", "job_step": "gridDim.x"}
+# A block is one warp, and a multiprocessor holds at most 32 blocks. That leaves each thread 64 registers.
+_WARPS_PER_MULTIPROCESSOR = 32
+_CHUNK = 16  # it takes half of those registers, and must divide a warp
+_INSTRUCTIONS_PER_WORK = 16  # with the waits for memory
+_INSTRUCTIONS_PER_LISTED_WORK = 100  # a loop over a table of jobs may keep few lanes busy
+
+_BALLOT = "__ballot_sync(~0u, condition)"
+_BROADCAST = """
+    __shared__ __align__(16) long long chunk[CHUNK];
+    __syncthreads();
+    if (threadIdx.x < CHUNK) chunk[threadIdx.x] = pointer[threadIdx.x];
+    __syncthreads();
+    return chunk;
+"""
+_C_TYPES = {None: "void", "int64": "long long", "int32*": "int*", "int64*": "long long*"}
+# The functions of the loop language: what each returns, its parameters and its body.
+_FUNCTIONS = {
+    "lane": ("int64", "", "return threadIdx.x;"),
+    "first_job": ("int64", "", "return blockIdx.x;"),
+    "job_step": ("int64", "", "return gridDim.x;"),
+    "sync": (None, "", "__syncthreads();"),
+    "as_int32": ("int32*", "long long* pointer", "return (int*)pointer;"),
+    "at_difference": ("int64", "long long* table, int a, int b", "return table[a - b];"),
+    "quotient": ("int64", "unsigned long long a, unsigned long long b", "return a / b;"),
+    "increment": (None, "int* counters, long long place", "atomicAdd(counters + place, 1);"),
+    "count_lanes": ("int64", "bool condition", f"return __popc({_BALLOT});"),
+    "count_earlier_lanes": ("int64", "bool condition", f"return __popc({_BALLOT} & ((1u << threadIdx.x) - 1));"),
+    "first_lane": ("int64", "bool condition", f"return __ffs({_BALLOT} | 1u << 31) - 1;"),
+    "chunk_length": ("int64", "long long remaining", "return CHUNK;"),
+    "broadcast_chunk": ("int64*", "long long* pointer", _BROADCAST),
+}
+
+
+class _EmptyChunk(Call):
+    def call(self, env: Any, *arguments: Any) -> Any:
+        return registers.call_const(env, "int64", _CHUNK)
 
 
 @cache
 def _source(loop: loops.Loop, types: tuple[str, ...]) -> str:
     """Transpile the loop and its helpers, with the names of the loop language bound to their meaning on a GPU."""
-    names: dict[str, Any] = {**loop.__globals__, "LANES": np.int64(WARP), "sync": Call("__syncthreads")}
-    names |= {name: Call(name, "int64") for name in _POSITIONS}
+    names: dict[str, Any] = {**loop.__globals__, "LANES": np.int64(WARP), "CHUNK": np.int64(_CHUNK)}
+    names["empty_chunk"] = _EmptyChunk("empty_chunk")
+    functions = [f"constexpr int CHUNK = {_CHUNK};"]
+    for name, (returns, parameters, body) in _FUNCTIONS.items():
+        names[name] = Call(f"loop_{name}", returns)
+        functions.append(f"__device__ inline {_C_TYPES[returns]} loop_{name}({parameters}) {{ {body} }}")
     helpers: dict[str, Any] = {"offset": loops.offset, **loops.helpers_of(loop)}
     for name, helper in helpers.items():
         names[name] = device_function(FunctionType(helper.__code__, names))
-    functions = (f"__device__ inline long long {name}() {{ return {value}; }}" for name, value in _POSITIONS.items())
     source = source_of(FunctionType(loop.__code__, names), list(map(jit_type, types)), "\n".join(functions))
-    return source.replace(f"void {loop.__name__}(", "void kernel(")
+    bounds = f"__launch_bounds__({WARP}, {_WARPS_PER_MULTIPROCESSOR})"
+    return source.replace(f"void {loop.__name__}(", f"void {bounds} kernel(")
+
+
+class _Launch(NamedTuple):
+    which_jobs: tuple[Any, ...]  # the loop's first arguments
+    job_count: int
+    instructions: float
+
+
+def _listed_launches(gpu: Device, jobs: np.ndarray, max_instructions: float) -> Iterator[_Launch]:
+    table = gpu.upload(jobs)
+    instructions = jobs[:, -1] * float(_INSTRUCTIONS_PER_LISTED_WORK)
+    for start, stop in blocks_by_work(instructions, max_instructions):
+        yield _Launch((table[start:stop], stop - start), stop - start, instructions[start:stop].sum())
+
+
+def _numbered_launches(jobs: loops.NumberedJobs, warps: int, max_instructions: float) -> Iterator[_Launch]:
+    """Each but the last of a stage gives all the warps the same number of jobs."""
+    for stage, work in enumerate((jobs.counts @ jobs.work).tolist()):
+        blocks = jobs.blocks(stage, max_instructions / _INSTRUCTIONS_PER_WORK, unit=warps)
+        for start, stop in blocks:
+            yield _Launch((stage, start, stop), stop - start, work * _INSTRUCTIONS_PER_WORK / len(blocks))
 
 
 def run_loop(
-    gpu: Device, loop: loops.Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
+    gpu: Device, loop: loops.Loop, jobs: loops.Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits
 ) -> Array:
     """See `LoopRunner`."""
-    source = _source(loop, loops.argument_types(arguments))
-    affordable = int(limits.bytes_for(Share.SCRATCH) // (8 * scratch_size))
-    warps = max(1, min(len(jobs), _MAX_WARPS, affordable))
-    job_table = gpu.upload(jobs)
-    scratch = cupy.zeros(warps * scratch_size, "int64")
-    stop_flag = cupy.zeros(1, "int64")
-    for start, stop in blocks_by_work(jobs[:, -1], MAX_LAUNCH_WORK / _INSTRUCTIONS_PER_WORK):
-        first_arguments = job_table[start:stop], stop - start, scratch, scratch_size, stop_flag
-        gpu.launch(source, (min(warps, stop - start), 1, 1), WARP, [*first_arguments, *arguments])
-        gpu.wait()
-    return scratch[:scratch_size]
+    source = _source(loop, loops.argument_types(jobs, arguments))
+    job_count = int(jobs.counts.sum(axis=1).max()) if isinstance(jobs, loops.NumberedJobs) else len(jobs)
+    resident = _WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    warps = min(job_count, resident)
+    if scratch_size:
+        warps = max(1, int(gpu.workspace_bytes(limits, 8 * scratch_size * warps)) // (8 * scratch_size))
+    max_instructions = MAX_LAUNCH_WORK * warps / min(job_count, resident)  # fewer warps take longer
+    if isinstance(jobs, loops.NumberedJobs):
+        launches = _numbered_launches(jobs, warps, max_instructions)
+    else:
+        launches = _listed_launches(gpu, jobs, max_instructions)
+
+    space = cupy.zeros(warps * scratch_size + 1, "int64")
+    stop_flag = space[-1:]
+    queued = 0.0
+    for launch in launches:
+        # With no scratch to share out, each job is a block, and the GPU balances them.
+        blocks = min(warps, launch.job_count) if scratch_size else launch.job_count
+        gpu.launch(source, (blocks, 1, 1), WARP, [*launch.which_jobs, space, scratch_size, stop_flag, *arguments])
+        queued += launch.instructions
+        if queued > max_instructions / 2:  # so that Ctrl-C is seen
+            gpu.wait()
+            queued = 0.0
+    return space[:scratch_size]
