@@ -36,12 +36,12 @@ class Tuning(NamedTuple):
     """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
-    loop_job_work: float = 0
-    """The work that one job of a loop should hold, to pay for starting it."""
+    loop_workers: int = 0
+    """About how many jobs of a loop fill a GPU. With 0, workers are few and quick, so no job is worth splitting."""
 
 
 HOST_TUNING = Tuning(block_numbers=2**18, max_block_bytes=2**25)
-GPU_TUNING = Tuning(block_numbers=2**22)
+GPU_TUNING = Tuning(block_numbers=2**22, loop_workers=4096)
 
 
 class LoopRunner(Protocol):

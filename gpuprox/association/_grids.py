@@ -16,7 +16,8 @@ from gpuprox._numerics.binning import cuts_at
 from gpuprox._numerics.ranks import Sorted
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
-from gpuprox.association._partitions import Pass, column_costs, partitioner_for
+from gpuprox.association._mic_jobs import LoopPartitioner
+from gpuprox.association._partitions import ArrayPartitioner, Partitioner, Pass, column_costs
 from gpuprox.association._variables import Setting
 
 MIN_POINTS = 4
@@ -91,6 +92,11 @@ def layout_of(parameters: Parameters, n: int) -> Layout:
     )
 
 
+def _partitioner_for(setting: Setting, n: int) -> Partitioner:
+    run_loop = setting.backend.run_loop
+    return ArrayPartitioner(setting, n) if run_loop is None else LoopPartitioner(setting, n, run_loop)
+
+
 class GridSearch:
     """Owns what the search needs for one number of points: its passes, and the partitioner that runs them."""
 
@@ -100,7 +106,7 @@ class GridSearch:
         self.xp = setting.xp
         self.parameters = parameters
         self.n = n
-        self.partitioner = partitioner_for(setting, n)
+        self.partitioner = _partitioner_for(setting, n)
         self._check_room()
         self.layout = layout_of(parameters, n)
 

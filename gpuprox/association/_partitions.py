@@ -6,19 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from gpuprox._backends.base import Backend, LoopRunner
+from gpuprox._backends.base import Backend
 from gpuprox._inputs.limits import Share
 from gpuprox._numerics.binning import equipartition
 from gpuprox._numerics.ranks import Sorted, run_bounds
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
-from gpuprox.association import _mic_loops as loops
-from gpuprox.association._counting import fixed_point_table, x_log_x
+from gpuprox.association._counting import x_log_x
 from gpuprox.association._variables import Setting
 
-_WORK_PER_POINT = 24
 _BYTES_PER_COUNT = 32  # of array code: a count of points, and the temporaries of its cost
 
 
@@ -28,10 +24,6 @@ class Pass(NamedTuple):
     bins: int
     max_clumps: int
     max_columns: int
-
-    def work(self, n: int) -> int:
-        recurrence = self.max_clumps**2 * (2 * self.bins + self.max_columns // 2) if self.max_columns > 2 else 0
-        return _WORK_PER_POINT * n + recurrence + 16 * self.max_clumps * self.bins
 
 
 def column_costs(xp: Namespace, before: Array, after: Array) -> Array:
@@ -54,11 +46,6 @@ class Partitioner(Protocol):
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         """For one pair: the cumulated histogram, and the least cost of at most 1, 2, … columns up to each edge."""
-
-
-def partitioner_for(setting: Setting, n: int) -> Partitioner:
-    run_loop = setting.backend.run_loop
-    return ArrayPartitioner(setting, n) if run_loop is None else LoopPartitioner(setting, n, run_loop)
 
 
 def _edges(backend: Backend, first: Array, end: Array, bins: int) -> Array:
@@ -145,82 +132,3 @@ class ArrayPartitioner(Partitioner):
             _, best = self.tables(xp.take(labels, pairs // width, axis=0), chosen, one)
             gains.append(best[:, :1, -1] - best[:, 1:, -1])
         return xp.reshape(xp.concat(gains).mT, (one.max_columns - 1, height, width))
-
-
-class LoopPartitioner(Partitioner):
-    """By the compiled loops of `_mic_loops.py`. It owns their table of m·log m."""
-
-    def __init__(self, setting: Setting, n: int, run_loop: LoopRunner) -> None:
-        self.backend = setting.backend
-        self.xp = setting.xp
-        self.limits = setting.limits.unreported
-        self.n = n
-        self.run_loop = run_loop
-        table, self.unit = fixed_point_table(n)
-        self.table = self.xp.asarray(table)
-
-    def scratch_bytes(self, one: Pass) -> int:
-        return 8 * loops.scratch_layout(self.n, *one).size
-
-    def _ordering(self, variables: Sorted) -> tuple[Array, Array]:
-        return self.backend.contiguous(variables.order, "int32"), self.backend.contiguous(variables.end, "int32")
-
-    def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
-        xp = self.xp
-        count = variables.order.shape[0]
-        labels = xp.empty((len(passes), count, self.n), dtype=xp.int32)
-        row_counts = xp.empty((len(passes), count), dtype=xp.int64)
-        places = np.arange(row_counts.size)
-        jobs = loops.RowJobs(
-            variable=places % count,
-            bins=np.repeat([one.bins for one in passes], count),
-            place=places,
-            work=np.full_like(places, _WORK_PER_POINT * self.n),
-        )
-        arguments = *self._ordering(variables), self.n, labels, row_counts
-        self.run_loop(loops.label_rows, np.column_stack(jobs), self.n + 2, arguments, self.limits)
-        return labels, row_counts
-
-    def _column_jobs(self, height: int, width: int, passes: Sequence[Pass]) -> loops.ColumnJobs:
-        """One for each pass, variable with rows, and block of variables with columns."""
-        bins, max_clumps, max_columns = np.array(passes).T
-        work = np.array([one.work(self.n) for one in passes])
-        first_grids = np.cumsum(max_columns - 1) - (max_columns - 1)
-        step = int(np.clip(self.backend.tuning.loop_job_work // work.max(), 1, width))
-        k, i, block = np.indices((len(passes), height, -(-width // step))).reshape(3, -1)
-        start = block * step
-        stop = np.minimum(start + step, width)
-        return loops.ColumnJobs(
-            label_row=k * height + i,
-            bins=bins[k],
-            max_clumps=max_clumps[k],
-            max_columns=max_columns[k],
-            first_variable=start,
-            end_variable=stop,
-            result_start=(first_grids[k] * height + i) * width,
-            work=work[k] * (stop - start),
-        )
-
-    def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
-        """The gains in fixed point, and the scratch space of a worker."""
-        height = labels.shape[1]
-        width = columns.order.shape[0]
-        jobs = np.column_stack(self._column_jobs(height, width, passes))
-        gains = self.xp.empty((sum(one.max_columns - 1 for one in passes), height, width), dtype=self.xp.int64)
-        labels = self.backend.contiguous(labels, "int32")
-        arguments = labels, *self._ordering(columns), self.table, self.n, height * width, gains
-        scratch_size = max(map(self.scratch_bytes, passes)) // 8
-        return gains, self.run_loop(loops.best_columns, jobs, scratch_size, arguments, self.limits)
-
-    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        gains, _ = self._run(labels, columns, passes)
-        return gains * self.unit
-
-    def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
-        """They are what the pair's job leaves in the scratch space."""
-        _, scratch = self._run(labels[None], columns, [one])
-        layout = loops.scratch_layout(self.n, *one)
-        clumps = int(scratch[self.n])
-        tables = scratch[layout.tables_start :][: (one.max_columns + one.bins) * layout.pitch]
-        lines = tables.reshape(1, -1, layout.pitch)[..., : clumps + 1]
-        return lines[:, one.max_columns :].mT * 1.0, lines[:, : one.max_columns] * self.unit

@@ -38,7 +38,6 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_kernel_projection_axes=32,
         min_counted_pairs=64,
-        loop_job_work=2e6,
     )
 
 
