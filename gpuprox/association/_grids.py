@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprox._inputs.arrays import number_of
-from gpuprox._inputs.limits import Share
 from gpuprox._messages import one_of
 from gpuprox._numerics.binning import cuts_at
 from gpuprox._numerics.ranks import Sorted
@@ -114,8 +113,8 @@ class GridSearch:
         """One grid's scratch cannot be split, so it may take the whole of `memory`."""
         parameters = self.parameters
         cells = parameters.cells(self.n)
-        memory = self.setting.limits.memory
         need = max(self.partitioner.scratch_bytes(parameters.one_pass(self.n, bins)) for bins in (2, cells // 2))
+        memory = int(self.backend.workspace_bytes(self.setting.limits, need, share=1))
         if need > memory:
             raise MemoryError(
                 f"grids of {cells:,} cells on {self.n:,} points need {need:,} bytes, and memory is "
@@ -132,9 +131,10 @@ class GridSearch:
         """Normalised information, as (searched grids, equipartitioned variable, variable with free columns)."""
         xp, layout = self.xp, self.layout
         pass_bytes = _BYTES_PER_LABEL * equal.order.shape[0] * self.n
+        room = self.backend.workspace_bytes(self.setting.limits, pass_bytes * len(layout.passes))
         gains = []
         row_counts = []
-        for start, stop in blocks_of(len(layout.passes), self.setting.limits.bytes_for(Share.SCRATCH) / pass_bytes):
+        for start, stop in blocks_of(len(layout.passes), room / pass_bytes):
             passes = layout.passes[start:stop]
             labels, counts = self.partitioner.rows(equal, passes)
             gains.append(self.partitioner.gains(labels, free, passes))

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Unpack
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
+from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import Sorted
@@ -28,6 +29,7 @@ Estimator = Literal["approx", "e"]
 _ALL_STATISTICS = ("mic", "mas", "mev", "mcn", "tic")
 _BYTES_PER_VALUE = 64  # transposed, sorted, and copied for the loops
 _BYTES_PER_GRID = 48  # of a pair: its score in both directions, and the copies that choose between them
+_MAX_TILE_BYTES = 2**30  # the launches around a larger tile would cost no less, and progress would seldom be reported
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,15 @@ class GridStatistics(Statistic):
             return unstacked(values[0, ...]), unstacked(values[1, ...]).mT
 
         column_bytes = _BYTES_PER_VALUE * x.row_count
-        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
+        pair_bytes = self._pair_bytes(setting, x, y)
         return Plan(prepare, measure, column_bytes, pair_bytes, None if self.is_symmetric else measure_both_ways)
+
+    def _pair_bytes(self, setting: Setting, x: Columns, y: Columns) -> float:
+        """The part of a pair's bytes that counts against `memory`. A GPU may take the rest from its free memory."""
+        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
+        wanted = min(pair_bytes * x.count * y.count, _MAX_TILE_BYTES)
+        room = setting.backend.workspace_bytes(setting.limits, wanted, Share.OUTPUT)
+        return pair_bytes * min(1, setting.limits.bytes_for(Share.OUTPUT) / room)
 
     def _complete(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
         """For variables as rows: (direction, statistic, variable of x, of y). The second direction takes y as its x."""
