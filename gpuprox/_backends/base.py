@@ -9,10 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.ops import UnsupportedOperationError
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
@@ -49,19 +47,17 @@ class Tuning(NamedTuple):
     """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
-    loop_job_work: float = 0
-    """The work that one job of a loop should hold, to pay for starting it."""
+    loop_workers: int = 0
+    """About how many jobs of a loop fill a GPU. With 0, workers are few and quick, so no job is worth splitting."""
 
 
 HOST_TUNING = Tuning(block_numbers=2**18, max_block_bytes=2**25)
-GPU_TUNING = Tuning(block_numbers=2**22)
+GPU_TUNING = Tuning(block_numbers=2**22, loop_workers=4096)
 
 
 class LoopRunner(Protocol):
-    def __call__(
-        self, loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits
-    ) -> Array:
-        """Run a loop (see `_compiler/loops.py`) over a table of jobs, whose last column is their work.
+    def __call__(self, loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
+        """Run a loop (see `_compiler/loops.py`) over numbered jobs, or a table of jobs whose last column is their work.
 
         Each worker has `scratch_size` 64-bit integers, at first zero. Returns the scratch of one worker.
         """

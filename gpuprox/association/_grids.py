@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprox._inputs.arrays import number_of
-from gpuprox._inputs.limits import Share
 from gpuprox._messages import one_of
 from gpuprox._numerics.binning import cuts_at
 from gpuprox._numerics.ranks import Sorted
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
-from gpuprox.association._partitions import Pass, column_costs, partitioner_for
+from gpuprox.association._mic_jobs import LoopPartitioner
+from gpuprox.association._partitions import ArrayPartitioner, Partitioner, Pass, column_costs
 from gpuprox.association._variables import Setting
 
 MIN_POINTS = 4
@@ -91,6 +91,11 @@ def layout_of(parameters: Parameters, n: int) -> Layout:
     )
 
 
+def _partitioner_for(setting: Setting, n: int) -> Partitioner:
+    run_loop = setting.backend.run_loop
+    return ArrayPartitioner(setting, n) if run_loop is None else LoopPartitioner(setting, n, run_loop)
+
+
 class GridSearch:
     """Owns what the search needs for one number of points: its passes, and the partitioner that runs them."""
 
@@ -100,7 +105,7 @@ class GridSearch:
         self.xp = setting.xp
         self.parameters = parameters
         self.n = n
-        self.partitioner = partitioner_for(setting, n)
+        self.partitioner = _partitioner_for(setting, n)
         self._check_room()
         self.layout = layout_of(parameters, n)
 
@@ -108,8 +113,8 @@ class GridSearch:
         """One grid's scratch cannot be split, so it may take the whole of `memory`."""
         parameters = self.parameters
         cells = parameters.cells(self.n)
-        memory = self.setting.limits.memory
         need = max(self.partitioner.scratch_bytes(parameters.one_pass(self.n, bins)) for bins in (2, cells // 2))
+        memory = int(self.backend.workspace_bytes(self.setting.limits, need, share=1))
         if need > memory:
             raise MemoryError(
                 f"grids of {cells:,} cells on {self.n:,} points need {need:,} bytes, and memory is "
@@ -126,9 +131,10 @@ class GridSearch:
         """Normalised information, as (searched grids, equipartitioned variable, variable with free columns)."""
         xp, layout = self.xp, self.layout
         pass_bytes = _BYTES_PER_LABEL * equal.order.shape[0] * self.n
+        room = self.backend.workspace_bytes(self.setting.limits, pass_bytes * len(layout.passes))
         gains = []
         row_counts = []
-        for start, stop in blocks_of(len(layout.passes), self.setting.limits.bytes_for(Share.SCRATCH) / pass_bytes):
+        for start, stop in blocks_of(len(layout.passes), room / pass_bytes):
             passes = layout.passes[start:stop]
             labels, counts = self.partitioner.rows(equal, passes)
             gains.append(self.partitioner.gains(labels, free, passes))

@@ -18,7 +18,7 @@ from gpuprox._backends.cpu.sparse import SparseLaunch
 from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.loops import Loop
+from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Pairs, Reduction, TopK, Within
 from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits
@@ -38,7 +38,6 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_kernel_projection_axes=32,
         min_counted_pairs=64,
-        loop_job_work=2e6,
     )
 
 
@@ -46,7 +45,7 @@ def _launch(job: Job) -> Launch:
     return SparseLaunch(job) if job.x.is_sparse else Launch(job)
 
 
-def _run_loop(loop: Loop, jobs: np.ndarray, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
+def _run_loop(loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any], limits: Limits) -> Array:
     with no_fork:  # Numba is slow to import, and functions between rows never need it
         from gpuprox._backends.cpu.loops import run_loop
 
