@@ -332,6 +332,17 @@ def test_counts(simulator, cupy):
     assert (change.launches, change.synchronizations, change.downloads, change.downloaded_bytes) == (1, 1, 1, 40)
 
 
+def test_counts_of_pinned_downloads_and_reads(simulator, cupy):
+    import cupyx
+
+    x = cupy.zeros(10, "float32")
+    before = simulator.counts()
+    (-x).get(out=cupyx.empty_pinned(10, "float32"))
+    x.get(out=np.empty(10, "float32"))
+    change = simulator.counts() - before
+    assert (change.downloads, change.pinned_downloads, change.global_reads) == (2, 1, 10)
+
+
 def test_command_line(simulator, tmp_path):
     (tmp_path / "program.py").write_text("import sys, cupy; print(__name__, cupy.arange(int(sys.argv[1])).sum())")
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}

@@ -10,7 +10,8 @@ from . import cache
 class Counts(NamedTuple):
     """Totals over both devices since the simulator was installed. Subtract two to see what happened in between.
 
-    A call to a library stand-in counts as one launch. `pinned_uploads` are the uploads from pinned host memory.
+    A call to a library stand-in counts as one launch. Pinned copies are those from or to pinned host memory.
+    `global_reads` counts each thread's loads from global memory, which stand in for a kernel's work.
     `peak_bytes` is the highest `live_bytes` so far, so its difference is how much that record rose.
     """
 
@@ -21,6 +22,8 @@ class Counts(NamedTuple):
     uploaded_bytes: int
     downloaded_bytes: int
     pinned_uploads: int
+    pinned_downloads: int
+    global_reads: int
     live_bytes: int
     peak_bytes: int
 

@@ -47,6 +47,7 @@ static void check_first_access(Allocation *allocation, Access access) {
 
 void *global_pointer(u64 address, u32 size, Access access) {
     check_alignment(address, size, access);
+    counts.global_reads += access == READ;
     if (!is_device_address(address)) {
         if (!is_module_variable(address, size)) {
             fault("host pointer or wild pointer: %s at %#llx", access_names[access], address);

@@ -33,6 +33,7 @@ static void count_copy(const void *target, const void *source, size_t size) {
     } else if (from_device && !to_device) {
         counts.downloads++;
         counts.downloaded_bytes += size;
+        counts.pinned_downloads += is_pinned(target);
     }
 }
 

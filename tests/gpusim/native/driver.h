@@ -41,6 +41,8 @@ typedef struct {
     u64 uploaded_bytes;
     u64 downloaded_bytes;
     u64 pinned_uploads;
+    u64 pinned_downloads;
+    u64 global_reads;
     u64 live_bytes;
     u64 peak_bytes;
 } Counts;
