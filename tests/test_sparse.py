@@ -106,6 +106,12 @@ def test_centring_loses_nothing(fused, w):
     close(run(fused, gp.cdist, x, 2**52 + x, "correlation", w=w), [[0]])
 
 
+def test_a_maximum_whose_term_is_constant_against_zero(fused):
+    measure = gp.Measure("one less the product", term=lambda xp, a, b: 1 - a * b, reduce="max")
+    x, y = np.array([[0.5, 0], [0.5, 0.5], [0, 0], [-2, 0]]), np.array([[0.5, 0.5], [0.5, 0]])
+    assert run(fused, gp.cdist, x, y, measure).tolist() == [[1, 1], [0.75, 1], [1, 1], [2, 2]]
+
+
 def test_integers_that_no_float_holds_are_refused():
     with pytest.raises(ValueError, match="cannot hold these integers"):
         gp.pdist(sparse.csr_array(np.array([[2**60], [2**60 + 1]])), "hamming")

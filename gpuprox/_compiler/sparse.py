@@ -124,19 +124,24 @@ class SparsePrograms:
         y_alone = at_zero(term, X)
         if "y" in rows_read(x_alone) or "x" in rows_read(y_alone):
             raise _CannotSplitError
-        x_total, y_total = (
-            Symbol(self._row_stat(node(reduction.op, alone)) if rows_read(alone) else ZERO)
-            for alone in (x_alone, y_alone)
-        )
         if reduction.op == "max":
-            # The largest term of y alone counts only if it is in a column that x does not store.
-            visited = Symbol(reduction)
-            y_where_visited = Symbol(node("max", y_alone))
-            self._fallbacks.append(~((y_where_visited < y_total) | (visited >= y_total)))
-            return self._xp.maximum(visited, y_total)
+            return self._with_unvisited(Symbol(reduction), y_alone, Y)
+        x_total, y_total = self._own_total("sum", x_alone), self._own_total("sum", y_alone)
         total = (x_total + y_total) + _sum_over_shared_columns(term, x_alone, y_alone)
         self._fallbacks.append(~(abs(total) >= _MIN_UNCANCELLED_SHARE * (abs(x_total) + abs(y_total))))
         return total
+
+    def _own_total(self, op: str, alone: Node) -> Symbol:
+        return Symbol(self._row_stat(node(op, alone)) if rows_read(alone) else ZERO)
+
+    def _with_unvisited(self, largest: Symbol, alone: Node, row: Node) -> Symbol:
+        """A maximum with the terms of one row alone, which count only in columns that the other does not store."""
+        if alone is not ZERO and not rows_read(alone):  # a constant counts only if the row stores something
+            alone = self._xp.where(Symbol(row) != 0, Symbol(alone), -math.inf).node
+        own_largest = self._own_total("max", alone)
+        where_visited = Symbol(node("max", alone))
+        self._fallbacks.append(~((where_visited < own_largest) | (largest >= own_largest)))
+        return self._xp.maximum(largest, own_largest)
 
 
 sparse_programs_of = lru_cache(maxsize=256)(SparsePrograms)
