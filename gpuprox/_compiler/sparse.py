@@ -52,9 +52,12 @@ class SparsePrograms:
     value. If it `can_scatter`, it is a repair whose fast path has terms only in the columns that both rows store, and
     whose slow path needs all that either stores. The fast path gives the same bits whichever other columns a kernel
     visits, so a pair's value depends neither on the order of its rows nor on the kernel.
+
+    A maximum needs more fallbacks unless the kernel `visits_all_of_x`, that is, each column that x stores.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, visits_all_of_x: bool = True) -> None:
+        self._visits_all_of_x = visits_all_of_x
         self._xp = Symbolic(program.compute_dtype)
         self._stats: list[Node] = []
         self._fallbacks: list[Symbol] = []
@@ -125,7 +128,8 @@ class SparsePrograms:
         if "y" in rows_read(x_alone) or "x" in rows_read(y_alone):
             raise _CannotSplitError
         if reduction.op == "max":
-            return self._with_unvisited(Symbol(reduction), y_alone, Y)
+            largest = self._with_unvisited(Symbol(reduction), y_alone, Y)
+            return largest if self._visits_all_of_x else self._with_unvisited(largest, x_alone, X)
         x_total, y_total = self._own_total("sum", x_alone), self._own_total("sum", y_alone)
         total = (x_total + y_total) + _sum_over_shared_columns(term, x_alone, y_alone)
         self._fallbacks.append(~(abs(total) >= _MIN_UNCANCELLED_SHARE * (abs(x_total) + abs(y_total))))
