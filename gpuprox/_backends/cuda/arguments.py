@@ -31,6 +31,12 @@ _FIELDS = {
     "column_operand_count": "int64",
     "batch_table": "int64*",
     "diagonal": "int64",
+    # The inverted index of some rows of a sparse y: see `sparse_kernels.py`.
+    "index_starts": "int32*",
+    "index_keys": "int32*",
+    "index_values": "compute*",
+    "index_bucket_bits": "int64",
+    "index_first_row": "int64",
     # This launch: where its grid starts or, for a list, the items in a batch and in all.
     "first_batch": "int64",
     "first_row": "int64",

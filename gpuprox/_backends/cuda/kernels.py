@@ -10,7 +10,8 @@ import numpy as np
 from cupyx import jit
 
 from gpuprox._backends.cuda.arguments import fields_of
-from gpuprox._backends.cuda.lower import WARP, PairWriter, RowWriter, SparsePairWriter, TileWriter
+from gpuprox._backends.cuda.lower import WARP, PairWriter, RowWriter, TileWriter
+from gpuprox._backends.cuda.sparse_lower import SplitPairWriter
 from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, registers, source_of
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
 
@@ -182,14 +183,14 @@ def all_sparse_pairs(program: Program, store_function: Store) -> Kernel:
         if j < o.m:
             store(o, np.int64(0), i, j, whole_pair(o, i, j))
 
-    source = source_of(kernel, [ArgumentsType(fields_of(program))], SparsePairWriter(program).source())
+    source = source_of(kernel, [ArgumentsType(fields_of(program))], SplitPairWriter(program).source())
     return Kernel(source, 1, THREADS)
 
 
 @lru_cache(maxsize=_KEPT_KERNELS)
 def listed_pairs(program: Program, is_sparse: bool, compensates: bool, has_indices: bool) -> Kernel:
     """A thread for each pair of a list. It adds terms in the order of the other kernels, and gives the same bits."""
-    writer = SparsePairWriter(program) if is_sparse else PairWriter(program, compensates)
+    writer = SplitPairWriter(program) if is_sparse else PairWriter(program, compensates)
     arguments_type = ArgumentsType(fields_of(program))
     in_batch = Call("in_batch", arguments_type)
     whole_pair = Call("whole_pair", program.result_dtype)

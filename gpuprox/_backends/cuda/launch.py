@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from gpuprox._backends.cuda import arguments, kernels
+from gpuprox._backends.cuda import arguments, kernels, sparse
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
@@ -52,6 +52,8 @@ class Launch:
                 arguments.scalar_field(job.program, name): float(job.scalars[name]) for name in job.program.scalar_names
             },
         }
+        if job.x.is_sparse:
+            self._arguments |= sparse.row_stats(gpu, job, self._arguments)
 
     def empty(self, *shape: int) -> Array:
         """A result, with the job's batch axes."""
@@ -67,6 +69,9 @@ class Launch:
         if not n * m * self.batches:
             return
         assert job.y_index is None, "this backend's tuning allows no pruning"
+        if job.x.is_sparse and (plan := sparse.plan_index(self.gpu, job)):
+            sparse.all_pairs(self.gpu, job, plan, store, self._arguments | fields)
+            return
         if job.x.is_sparse:
             kernel = kernels.all_sparse_pairs(job.program, store)
             columns = _DENSE_COLUMNS_PER_ENTRY * job.y.values.data.size / m

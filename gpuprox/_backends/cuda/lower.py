@@ -14,7 +14,7 @@ from gpuprox._backends.cuda import arguments
 from gpuprox._backends.cuda.arguments import C_TYPES
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
-from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
+from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
 
 WARP = 32
 
@@ -211,7 +211,7 @@ class PairWriter:
         total = self.define("compute_t", self.number(IDENTITIES[reduction.op]))
         earlier_runs = self.define("compute_t", "0")
         self.write(self.column_loop)
-        if reduction.op == "sum" and self.compensates:
+        if reduction.op == "sum" and self.compensates and reduction.value != UNCOMPENSATED:
             self.write(f"if (step && step % {PLAIN_SUM_TERMS} == 0) compensate_sum({total}, {earlier_runs});")
         self.add_term(reduction, total, known_before)
         self.write("}")

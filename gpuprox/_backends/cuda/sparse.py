@@ -1,0 +1,134 @@
+"""Sparse rows on a GPU: compute their statistics, and measure all pairs through an inverted index of y.
+
+cuSPARSE's products know only a·b and promise no order of addition, so the index is our own: see `sparse_kernels.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from gpuprox._backends.cuda import arguments, sparse_kernels
+from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
+from gpuprox._backends.cuda.kernels import Store
+from gpuprox._backends.cuda.lower import WARP
+from gpuprox._backends.cuda.sparse_kernels import ROW_THREADS, TAG_BITS
+from gpuprox._backends.cuda.sparse_lower import split
+from gpuprox._backends.job import Job, Rows
+from gpuprox._inputs.limits import Share
+from gpuprox._ranges import Block, blocks_by_work, blocks_of
+from gpuprox._types import Array
+
+_MIN_INDEXED_QUERIES = 4  # rows of x that pay for an index, which takes about as long to build as a few rows to merge
+# At least, unless each column has its own bucket. On average a look-up then meets at most one entry of another column.
+_BUCKETS_PER_ENTRY = 1
+_MIN_BUCKET_BITS = 11  # with the next, this keeps the tiles of an index below the limit of a grid's second axis
+_MAX_INDEX_BYTES = 2**29  # and this keeps its offsets within 32 bits
+_BYTES_PER_BUCKET = 8  # its count and its start
+_BYTES_PER_KEY = 4
+_FINISH_WORK = 64  # instructions for each pair
+_WORK_PER_ENTRY = 32  # instructions for each stored value of a pair's row of y, if many are shared or must be merged
+
+Fields = Mapping[str, Any]
+
+
+def row_stats(gpu: Device, job: Job, fields: Fields) -> dict[str, Array]:
+    """The statistics that sparse kernels read. `fields` are the job's other arguments."""
+    program = job.program
+
+    def stats_of(rows: Rows) -> Array:
+        csr = rows.values
+        stats = cupy.empty((len(split(program).row_stats.outputs), rows.count), program.compute_dtype)
+        as_x = {"x": csr.data, "x_indices": csr.indices, "x_indptr": csr.indptr, "x_stats": stats, "n": rows.count}
+        if rows.count:
+            grid = (-(-rows.count // ROW_THREADS),)
+            packed = arguments.pack(program, {**fields, **as_x})
+            gpu.launch(sparse_kernels.row_stats(program), grid, ROW_THREADS, [packed])
+        return stats
+
+    x_stats = stats_of(job.x)
+    return {"x_stats": x_stats, "y_stats": x_stats if job.y is job.x else stats_of(job.y)}
+
+
+class IndexPlan(NamedTuple):
+    """How y is cut into tiles, and the tiles into blocks whose index keeps to `memory`."""
+
+    tile_rows: int
+    bucket_bits: int
+    tile_entries: np.ndarray  # the stored values in each tile
+    tile_blocks: list[Block]
+
+
+def _bucket_bits(width: int, mean_tile_entries: float) -> int:
+    column_bits = (width - 1).bit_length()
+    wanted_bits = int(_BUCKETS_PER_ENTRY * mean_tile_entries).bit_length()
+    return max(min(wanted_bits, column_bits), column_bits - TAG_BITS, _MIN_BUCKET_BITS)
+
+
+def plan_index(gpu: Device, job: Job) -> IndexPlan | None:
+    """None if the rows must be merged: the measure does not split, the queries are few, or one tile does not fit."""
+    if job.x.count < _MIN_INDEXED_QUERIES or not split(job.program).can_scatter:
+        return None
+    tile_rows = sparse_kernels.tile_rows_of(job.program)
+    indptr = job.y.values.indptr
+    tile_entries = np.diff(gpu.download(cupy.concatenate([indptr[:-1:tile_rows], indptr[-1:]])))
+    bucket_bits = _bucket_bits(job.y.width, tile_entries.mean())
+    entry_bytes = _BYTES_PER_KEY + np.dtype(job.program.compute_dtype).itemsize
+    tile_bytes = entry_bytes * tile_entries + (_BYTES_PER_BUCKET << bucket_bits)
+
+    # A block may pass its size by one tile.
+    largest = int(tile_bytes.max())
+    wanted = min(int(tile_bytes.sum()) + largest, _MAX_INDEX_BYTES)
+    allowed = gpu.workspace_bytes(job.limits, wanted, Share.INDEX)
+    if allowed <= largest:
+        return None
+    return IndexPlan(tile_rows, bucket_bits, tile_entries, blocks_by_work(tile_bytes, allowed - largest))
+
+
+def _build_index(gpu: Device, job: Job, plan: IndexPlan, tiles: Block, fields: Fields) -> dict[str, Any]:
+    """The fields that describe the inverted index of these tiles."""
+    first_tile, tile_stop = tiles
+    tile_count = tile_stop - first_tile
+    entry_count = int(plan.tile_entries[first_tile:tile_stop].sum())
+    index = {
+        "index_first_row": first_tile * plan.tile_rows,
+        "index_bucket_bits": plan.bucket_bits,
+        "index_starts": cupy.zeros((tile_count << plan.bucket_bits) + 1, "int32"),
+        "index_keys": cupy.empty(entry_count, "int32"),
+        "index_values": cupy.empty(entry_count, job.program.compute_dtype),
+    }
+
+    def visit_entries(only_counts: bool) -> None:
+        source = sparse_kernels.index_entries(job.program, plan.tile_rows, only_counts)
+        grid = plan.tile_rows * WARP // ROW_THREADS, tile_count
+        gpu.launch(source, grid, ROW_THREADS, [arguments.pack(job.program, {**fields, **index})])
+
+    visit_entries(only_counts=True)
+    index["index_starts"] = cupy.cumsum(index["index_starts"], dtype="int32")
+    visit_entries(only_counts=False)
+    return index
+
+
+def all_pairs(gpu: Device, job: Job, plan: IndexPlan, store: Store, fields: Fields) -> None:
+    """Call `store` for each pair, in launches that are short enough for Ctrl-C."""
+    for tiles in plan.tile_blocks:
+        _pairs_of_tiles(gpu, job, plan, tiles, store, fields)
+
+
+def _pairs_of_tiles(gpu: Device, job: Job, plan: IndexPlan, tiles: Block, store: Store, fields: Fields) -> None:
+    first_tile, tile_stop = tiles
+    source = sparse_kernels.overlapping_pairs(job.program, plan.tile_rows, store)
+    index = _build_index(gpu, job, plan, tiles, fields)
+    y_rows = min(tile_stop * plan.tile_rows, job.y.count) - index["index_first_row"]
+    query_work = _FINISH_WORK * y_rows + _WORK_PER_ENTRY * index["index_keys"].size
+    x_blocks = blocks_of(job.x.count, MAX_LAUNCH_WORK / query_work)
+    must_wait = len(x_blocks) * len(plan.tile_blocks) > 1 or job.limits.on_progress
+    for first_row, row_stop in x_blocks:
+        packed = arguments.pack(job.program, {**fields, **index, "first_row": first_row})
+        gpu.launch(source, (row_stop - first_row, tile_stop - first_tile), WARP, [packed])
+        if must_wait:
+            gpu.wait()
+        job.limits.report((row_stop - first_row) * y_rows)
