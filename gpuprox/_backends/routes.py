@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuprox._backends.base import Backend
+from gpuprox._backends.downloads import Downloads
 from gpuprox._inputs.arrays import is_mapped, library
 from gpuprox._inputs.door import read_data
 from gpuprox._types import Array, Namespace, dtype_name, widest_float
@@ -54,6 +55,10 @@ class Route:
     def download(self, block: Array) -> Array:
         return block
 
+    def downloads(self) -> Downloads:
+        """A queue for the many blocks of one result."""
+        return Downloads()
+
     def reads_in_blocks(self, array: Array) -> bool:
         """Whether an array may be larger than the backend's memory."""
         return is_mapped(array)
@@ -91,10 +96,17 @@ class StreamingRoute(Route):
         return self._device.upload(block)
 
     def upload_each(self, blocks: Iterable[Array]) -> Iterable[Array]:
-        return self._device.upload_each(blocks)
+        from gpuprox._backends.cuda.transfers import upload_each
+
+        return upload_each(self._device, blocks)
 
     def download(self, block: Array) -> Array:
         return self._device.download(block)
+
+    def downloads(self) -> Downloads:
+        from gpuprox._backends.cuda.transfers import PinnedDownloads
+
+        return PinnedDownloads()
 
     def reads_in_blocks(self, array: Array) -> bool:
         return True

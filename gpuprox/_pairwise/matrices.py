@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from gpuprox._backends.base import Backend
+from gpuprox._backends.downloads import Arrival, Downloads
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.compose import MeasurePrograms
 from gpuprox._compiler.program import Program
@@ -22,6 +25,7 @@ from gpuprox._types import Array
 
 _SMALLER_JOBS = "use knn or radius_neighbors, go through blocks, or pass a memory-mapped array as out"
 _MIN_BLOCK_HEIGHT = 256  # rows of x in a block of a result, if it has room for a square of that side
+_BYTES_PER_COPY = 2**20  # that one thread copies to the result. One thread alone is slower than the bus from a GPU
 
 
 def checked_out(comparison: Comparison, out: Array, shape: tuple[int, ...]) -> Array:
@@ -63,10 +67,10 @@ def warn_of_undefined_pairs(comparison: Comparison, result: Array) -> None:
         )
 
 
-def _small_blocks(comparison: Comparison, blocks: BlockPair) -> Iterator[BlockPair]:
-    """Split a job so that each part's result keeps to its share of `memory`."""
+def _small_blocks(comparison: Comparison, blocks: BlockPair, downloads: Downloads) -> Iterator[BlockPair]:
+    """Split a job so that the parts' results that exist at a time keep to their share of `memory`."""
     pair_bytes = comparison.itemsize * max(1, math.prod(comparison.batch_shape))
-    pairs = comparison.limits.bytes_for(Share.OUTPUT) / pair_bytes
+    pairs = comparison.limits.bytes_for(Share.OUTPUT) / (pair_bytes * downloads.blocks_held)
     n, m = blocks.job.x.count, blocks.job.y.count
     min_height = min(max(1, n), _MIN_BLOCK_HEIGHT, math.isqrt(int(pairs)) + 1)
     length = max(1, min(m, pairs // min_height))
@@ -75,10 +79,46 @@ def _small_blocks(comparison: Comparison, blocks: BlockPair) -> Iterator[BlockPa
             yield blocks.block(x_block, y_block)
 
 
+def _download(
+    comparison: Comparison, downloads: Downloads, blocks: BlockPair, matrix_of: Callable[[Job], Array]
+) -> list[Arrival]:
+    """Run a small job, and give the blocks that have arrived. Each one's place is its rows of x and of y."""
+    job = blocks.job.unreported()  # a job that reports its progress waits for its kernel
+    arrivals = downloads.push((blocks.x_rows, blocks.y_rows), matrix_of(job))
+    comparison.limits.report(math.prod(job.batch_shape) * job.x.count * job.y.count)
+    return arrivals
+
+
 class _FillingCollector(Collector):
     """Each job writes its own part of `out`, so there is nothing to merge."""
 
     out: Array | None
+    _comparison: Comparison
+    _downloads: Downloads
+
+    def _open(self, comparison: Comparison, *sizes: int) -> None:
+        self.out = _result_array(comparison, (*comparison.batch_shape, *sizes), self.out)
+        self._comparison = comparison
+        self._downloads = comparison.route.downloads()
+
+    @abstractmethod
+    def _copy_to_out(self, matrix: Array, x_rows: slice, y_rows: slice) -> None: ...
+
+    def _store(self, arrivals: list[Arrival]) -> None:
+        for (x_rows, y_rows), matrix in arrivals:
+            if self._comparison.route.streams:
+                self._copy_on_threads(matrix, x_rows, y_rows)
+            else:
+                self._copy_to_out(matrix, x_rows, y_rows)
+
+    def _copy_on_threads(self, matrix: Array, x_rows: slice, y_rows: slice) -> None:
+        def copy(block: Block) -> None:
+            start, stop = block
+            self._copy_to_out(matrix[..., start:stop, :], slice(x_rows.start + start, x_rows.start + stop), y_rows)
+
+        comparison, height = self._comparison, matrix.shape[-2]
+        blocks = blocks_of(height, height * _BYTES_PER_COPY / max(1, matrix.nbytes))
+        comparison.route.storage.for_each(copy, blocks, comparison.limits.unreported)
 
     def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
         return ()
@@ -87,6 +127,7 @@ class _FillingCollector(Collector):
         return ()
 
     def finish(self, backend: Backend, part: Part, row_count: int) -> Array:
+        self._store(self._downloads.drain())
         return self.out
 
 
@@ -99,7 +140,7 @@ class MatrixCollector(_FillingCollector):
         return programs.similarity if self.is_similarity else programs.distance
 
     def start(self, comparison: Comparison) -> None:
-        self.out = _result_array(comparison, (*comparison.batch_shape, comparison.n, comparison.m), self.out)
+        self._open(comparison, comparison.n, comparison.m)
 
     def matrix_of(self, comparison: Comparison, job: Job, out: Array | None = None) -> Array:
         backend, fit = comparison.backend, comparison.fit
@@ -118,9 +159,13 @@ class MatrixCollector(_FillingCollector):
         if not comparison.route.streams:
             self.matrix_of(comparison, blocks.job, self.out[..., blocks.x_rows, blocks.y_rows])
             return ()
-        for small in _small_blocks(comparison, blocks):
-            self.out[..., small.x_rows, small.y_rows] = comparison.route.download(self.matrix_of(comparison, small.job))
+        for small in _small_blocks(comparison, blocks, self._downloads):
+            self._store(_download(comparison, self._downloads, small, partial(self.matrix_of, comparison)))
         return ()
+
+    def _copy_to_out(self, matrix: Array, x_rows: slice, y_rows: slice) -> None:
+        assert self.out is not None
+        self.out[..., x_rows, y_rows] = matrix
 
 
 class CondensedCollector(_FillingCollector):
@@ -131,35 +176,41 @@ class CondensedCollector(_FillingCollector):
         return math.comb(comparison.n, 2)
 
     def start(self, comparison: Comparison) -> None:
-        self.out = _result_array(comparison, (*comparison.batch_shape, self.pair_count(comparison)), self.out)
+        self._open(comparison, self.pair_count(comparison))
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
         if comparison.is_one_job:
             self.out = comparison.backend.run(blocks.job, Condensed(self.out))
             return ()
-        for small in _small_blocks(comparison, blocks):
+        matrix_of = partial(comparison.backend.run, reduction=Matrix())
+        for small in _small_blocks(comparison, blocks, self._downloads):
             if small.x_start < small.y_rows.stop - 1:
-                matrix = comparison.route.download(comparison.backend.run(small.job, Matrix()))
-                self._copy_above_diagonal(matrix, small.x_rows, small.y_rows, comparison.n)
+                self._store(_download(comparison, self._downloads, small, matrix_of))
         return ()
 
-    def _copy_above_diagonal(self, matrix: Array, x_rows: slice, y_rows: slice, n: int) -> None:
+    def _copy_to_out(self, matrix: Array, x_rows: slice, y_rows: slice) -> None:
+        """Only what is above the diagonal."""
         assert self.out is not None
         for i in range(x_rows.start, min(x_rows.stop, y_rows.stop - 1)):
             first = max(i + 1, y_rows.start)
-            offset = condensed_offset(i, n)
+            offset = condensed_offset(i, self._comparison.n)
             self.out[..., offset + first : offset + y_rows.stop] = matrix[..., i - x_rows.start, first - y_rows.start :]
 
 
 def matrix_blocks(comparison: Comparison) -> Iterator[tuple[slice, slice, Array]]:
     """The matrix of distances, a small block at a time. The caller enters the comparison's scope for each."""
-    collector = MatrixCollector()
+    matrix_of = partial(MatrixCollector().matrix_of, comparison)
+    downloads = comparison.route.downloads()
+
+    def kept(arrivals: list[Arrival]) -> list[tuple[slice, slice, Array]]:
+        return [(x_rows, y_rows, downloads.keep(matrix)) for (x_rows, y_rows), matrix in arrivals]
+
     with comparison.showing_progress(comparison.n * comparison.m) as comparison.limits:
         for x_start, x in comparison.x_blocks():
             for blocks in comparison.block_pairs(comparison.fit.programs.distance, x_start, x):
-                for small in _small_blocks(comparison, blocks):
-                    matrix = comparison.route.download(collector.matrix_of(comparison, small.job))
-                    yield small.x_rows, small.y_rows, matrix
+                for small in _small_blocks(comparison, blocks, downloads):
+                    yield from kept(_download(comparison, downloads, small, matrix_of))
+        yield from kept(downloads.drain())
     comparison.emit_warnings()
 
 

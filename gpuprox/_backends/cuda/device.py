@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 
 from gpuprox._backends.cuda import interop
@@ -30,7 +28,7 @@ def _compiled(source: str, number: int) -> Any:
     return module.get_function("kernel")
 
 
-def _device_dtype(dtype: np.dtype) -> np.dtype:
+def device_dtype(dtype: np.dtype) -> np.dtype:
     """The nearest dtype that a GPU has: in native byte order, and no wider than float64."""
     return np.dtype("float64") if dtype.itemsize > 8 else dtype.newbyteorder("=")
 
@@ -82,29 +80,7 @@ class Device:
         cupy.cuda.get_current_stream().synchronize()
 
     def upload(self, array: np.ndarray) -> Array:
-        return cupy.asarray(np.ascontiguousarray(array, _device_dtype(array.dtype)))
+        return cupy.asarray(np.ascontiguousarray(array, device_dtype(array.dtype)))
 
     def download(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
-
-    def upload_each(self, blocks: Iterable[np.ndarray]) -> Iterator[Array]:
-        """Read and copy the next block on another thread and stream, while the caller works on this one."""
-        stream = cupy.cuda.Stream(non_blocking=True)
-
-        def copy(block: np.ndarray, array: Array, free: Any) -> Array:
-            with self.scope():
-                staged = cupyx.empty_pinned(array.shape, array.dtype)
-                staged[...] = block
-                stream.wait_event(free)  # the pool may have given memory that earlier kernels still read
-                array.set(staged, stream)
-                stream.synchronize()
-            return array
-
-        with ThreadPoolExecutor(1) as copier:
-            pending = []
-            for block in blocks:
-                array = cupy.empty(block.shape, _device_dtype(block.dtype))
-                pending.append(copier.submit(copy, block, array, cupy.cuda.get_current_stream().record()))
-                if len(pending) > 1:
-                    yield pending.pop(0).result()
-            yield from (future.result() for future in pending)
