@@ -6,6 +6,8 @@ from backends import require
 from references import close, soergel
 from scipy import sparse
 from scipy.spatial import distance
+from test_fuzz import assert_close, random_measure
+from test_fuzz import rows as random_rows
 from test_neighbors import by_sorting, same
 from test_sparse import run
 
@@ -68,6 +70,13 @@ def test_an_index_gives_the_bits_of_merging(gpu, plans, name, real, rng):
     assert (run(gpu, gp.paired_distances, x, y[:5], name, w=w) == matrix.diagonal()).all()
 
 
+@pytest.mark.parametrize("seed", range(200, 216))
+def test_users_random_measures(gpu, seed):
+    x = random_rows(seed, 9, 7)
+    measure, answer = random_measure(seed, x)
+    assert_close(run(gpu, gp.cdist, x, None, measure), answer, measure)
+
+
 def test_a_search_of_blocks_of_the_reference(gpu, rng):
     x, y = documents(rng, 6), documents(rng, 2700)
     same(run(gpu, gp.knn, x, y, "cosine", k=7), by_sorting(run(gpu, gp.cdist, x, y, "cosine"), 7))
@@ -103,6 +112,14 @@ def test_missing_and_infinite_values_and_empty_rows(gpu, rng):
     for name in ("cityblock", "chebyshev", "dot"):
         close(run(gpu, gp.cdist, x, x[::-1], name), gp.cdist(x, x[::-1], name), "float32")
     assert not run(gpu, gp.cdist, np.zeros((5, 3)), np.zeros((2, 3))).any()
+
+
+def test_an_undefined_factor_gives_nan_against_zero(gpu):
+    measure = gp.Measure("product of roots", term=lambda xp, a, b: xp.sqrt(a) * xp.sqrt(b))
+    x = np.array([[-1.0, 0, 1], [0, 1, 1], [0, 4, 1], [0, 0, 1]])
+    nan = np.nan
+    answer = [[nan, nan, nan, nan], [nan, 2, 3, 1], [nan, 3, 5, 1], [nan, 1, 1, 1]]
+    np.testing.assert_array_equal(run(gpu, gp.cdist, x, x.copy(), measure), answer)
 
 
 def test_the_index_keeps_to_memory(gpu, small_tiles, spy, rng):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache, reduce
 
 from gpuprox._compiler.graph import (
+    ONE,
     ZERO,
     Node,
     X,
@@ -17,10 +18,11 @@ from gpuprox._compiler.graph import (
     on_fast_path,
     rewrite,
     rows_read,
+    walk,
     with_args,
 )
 from gpuprox._compiler.program import UNCOMPENSATED, Program, column_passes
-from gpuprox._compiler.simplify import as_number, at_zero
+from gpuprox._compiler.simplify import as_number, at_zero, substitute
 from gpuprox._compiler.trace import Symbol, Symbolic
 
 _MIN_UNCANCELLED_SHARE = 1 / 8  # a total below this share of its rows' own totals has lost too many digits
@@ -53,7 +55,7 @@ class SparsePrograms:
     whose slow path needs all that either stores. The fast path gives the same bits whichever other columns a kernel
     visits, so a pair's value depends neither on the order of its rows nor on the kernel.
 
-    A maximum needs more fallbacks unless the kernel `visits_all_of_x`, that is, each column that x stores.
+    Unless the kernel `visits_all_of_x`, that is, each column that x stores, maxima and NaN terms need more fallbacks.
     """
 
     def __init__(self, program: Program, visits_all_of_x: bool = True) -> None:
@@ -61,6 +63,7 @@ class SparsePrograms:
         self._xp = Symbolic(program.compute_dtype)
         self._stats: list[Node] = []
         self._fallbacks: list[Symbol] = []
+        self._terms_against_zero: list[Symbol] = []
         merged = self._with_row_stats(program.outputs[0])
         fast_path = self._over_shared_columns(merged)
         self.can_scatter = fast_path is not None
@@ -71,12 +74,13 @@ class SparsePrograms:
         self.row_stats = program.with_outputs(*(self._stats or [ZERO]))
 
     def _is_too_long_or_infinite(self, result_dtype: str) -> Symbol:
-        """An infinite value gives NaN against a zero, but only in a kernel that visits its column."""
-        xp = self._xp
-        lengths = []
-        for row in (Symbol(X), Symbol(Y)):
-            length_or_nan = node("sum", (xp.where(row != 0, 1, 0) + (row - row)).node)
-            lengths.append(Symbol(self._row_stat(length_or_nan)))
+        """An infinite value or an undefined factor gives NaN against a zero, but only if its column is visited."""
+        xp, row = self._xp, Symbol(X)
+        one_or_nan = Symbol(ONE)
+        for term in self._terms_against_zero:
+            one_or_nan = xp.where(xp.isnan(term), math.nan, one_or_nan)
+        length_or_nan = node("sum", (xp.where(row != 0, one_or_nan, 0) + (row - row)).node)
+        lengths = [Symbol(self._row_stat(length)) for length in (length_or_nan, mirrored(length_or_nan))]
         return ~(xp.minimum(*lengths) <= (_MAX_FLOAT64_TERMS if result_dtype == "float64" else math.inf))
 
     def _with_row_stats(self, root: Node) -> Node:
@@ -127,6 +131,9 @@ class SparsePrograms:
         y_alone = at_zero(term, X)
         if "y" in rows_read(x_alone) or "x" in rows_read(y_alone):
             raise _CannotSplitError
+        if not self._visits_all_of_x:
+            self._watch_against_zero(term)
+            self._watch_against_zero(mirrored(term))
         if reduction.op == "max":
             largest = self._with_unvisited(Symbol(reduction), y_alone, Y)
             return largest if self._visits_all_of_x else self._with_unvisited(largest, x_alone, X)
@@ -134,6 +141,13 @@ class SparsePrograms:
         total = (x_total + y_total) + _sum_over_shared_columns(term, x_alone, y_alone)
         self._fallbacks.append(~(abs(total) >= _MIN_UNCANCELLED_SHARE * (abs(x_total) + abs(y_total))))
         return total
+
+    def _watch_against_zero(self, term: Node) -> None:
+        """Keep a term where y is 0 if the split takes it to be finite there, as it takes √a · √b to be 0."""
+        term = substitute(term, {n: ONE for n in walk([term]) if n.op == "y_stat"})
+        against_zero = substitute(term, {Y: ZERO})
+        if against_zero is not at_zero(term, Y) and rows_read(against_zero) == {"x"}:
+            self._terms_against_zero.append(Symbol(against_zero))
 
     def _own_total(self, op: str, alone: Node) -> Symbol:
         return Symbol(self._row_stat(node(op, alone)) if rows_read(alone) else ZERO)
