@@ -13,7 +13,8 @@ from cupyx import jit
 
 from gpuprox._backends.cuda.arguments import fields_of
 from gpuprox._backends.cuda.intrinsics import WARP, row_at
-from gpuprox._backends.cuda.lower import PairWriter, RowWriter, SparsePairWriter
+from gpuprox._backends.cuda.lower import PairWriter, RowWriter
+from gpuprox._backends.cuda.sparse_lower import SplitPairWriter
 from gpuprox._backends.cuda.stores import Store, store_condensed
 from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, source_of
 from gpuprox._compiler.program import Program
@@ -50,14 +51,14 @@ def all_sparse_pairs(program: Program, store_function: Store) -> Kernel:
         if j < o.m:
             store(o, np.int64(0), i, j, whole_pair(o, i, j))
 
-    source = source_of(kernel, [ArgumentsType(fields_of(program))], SparsePairWriter(program).source())
+    source = source_of(kernel, [ArgumentsType(fields_of(program))], SplitPairWriter(program).source())
     return Kernel(source, 1, THREADS)
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
 def listed_pairs(program: Program, is_sparse: bool, compensates: bool) -> Kernel:
     """A thread for each pair of a list. It adds terms in the order of the other kernels, and gives the same bits."""
-    writer = SparsePairWriter(program) if is_sparse else PairWriter(program, compensates)
+    writer = SplitPairWriter(program) if is_sparse else PairWriter(program, compensates)
     arguments_type = ArgumentsType(fields_of(program))
     in_batch = Call("in_batch", arguments_type)
     whole_pair = Call("whole_pair", program.result_dtype)

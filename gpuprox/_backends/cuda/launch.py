@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from gpuprox._backends.cuda import arguments, kernels, stores, tensor_cores, tiles, tiling, tuning
+from gpuprox._backends.cuda import arguments, kernels, sparse, stores, tensor_cores, tiles, tiling, tuning
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.intrinsics import VECTOR_BYTES
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
@@ -67,6 +67,8 @@ class Launch:
         given["is_aligned"] = _is_aligned(given["x"], width) and _is_aligned(given["y"], width)
         if job.estimate or job.program.slice_count:
             given |= _byte_arguments(job.estimate or job)
+        if job.x.is_sparse:
+            given |= sparse.row_stats(gpu, job, given)
 
     def _empty(self, *shape: int) -> Array:
         """A result, with the job's batch axes."""
@@ -108,6 +110,9 @@ class Launch:
         job = self.job
         n, m = job.x_count, job.y_count
         if not n * m * self.batches:
+            return
+        if job.x.is_sparse and (plan := sparse.plan_index(self.gpu, job)):
+            sparse.all_pairs(self.gpu, job, plan, store, self._arguments | fields)
             return
         if job.x.is_sparse:
             kernel = kernels.all_sparse_pairs(job.program, store)

@@ -68,9 +68,9 @@ def _source(loop: loops.Loop, types: tuple[str, ...]) -> str:
     helpers: dict[str, Any] = {"offset": loops.offset, **loops.helpers_of(loop)}
     for name, helper in helpers.items():
         names[name] = device_function(FunctionType(helper.__code__, names))
-    source = source_of(FunctionType(loop.__code__, names), list(map(jit_type, types)), "\n".join(functions))
-    bounds = f"__launch_bounds__({WARP}, {_WARPS_PER_MULTIPROCESSOR})"
-    return source.replace(f"void {loop.__name__}(", f"void {bounds} kernel(")
+    kernel, occupancy = FunctionType(loop.__code__, names), (WARP, _WARPS_PER_MULTIPROCESSOR)
+    source = source_of(kernel, list(map(jit_type, types)), "\n".join(functions), occupancy)
+    return source.replace(f"void {loop.__name__}(", "void kernel(")
 
 
 class _Launch(NamedTuple):
