@@ -1,4 +1,4 @@
-"""CuPy's array API, with sorts that put NaN last as the other libraries do."""
+"""CuPy's array API, with sorts that put NaN last as the other libraries do, and a `clip` that does not block."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ def sort(values: Array, /, **options: Any) -> Array:
 
 def argsort(values: Array, /, **options: Any) -> Array:
     return xp.argsort(_with_positive_nan(values), **options)
+
+
+def clip(values: Array, /, min: Any = None, max: Any = None) -> Array:
+    """array_api_compat's assigns through masks, and so waits for the GPU."""
+    return values.clip(min, max).astype(values.dtype, copy=False)
 
 
 def __getattr__(name: str) -> Any:
