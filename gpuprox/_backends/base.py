@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from gpuprox._backends.job import Job, Rows
+from gpuprox._backends.operands import Lookup, Positions
 from gpuprox._compiler.loops import Loop
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
-from gpuprox._types import Array, DType, Namespace
+from gpuprox._types import Array, DType, Namespace, widest_float
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,6 +37,20 @@ class Tuning(NamedTuple):
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
     max_kernel_projection_axes: int = 0
     """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
+    fuses_elementwise: bool = False
+    """Whether `elementwise` and `column_sums` take one pass and no temporaries, so that whole arrays beat blocks."""
+    has_float32_column_products: bool = False
+    """Whether `column_products` keeps the tolerance of float32, for any number of rows, without widening."""
+    ranks_by_table: bool = False
+    """Whether marking integers in a table ranks them more quickly than sorting. It needs NumPy's indexing."""
+    max_popcount_cells: int = 0
+    """The largest joint table of labels for which counting common bits is quicker than counting samples."""
+    min_popcount_pairs: int = 0
+    """The fewest pairs of columns for which it is."""
+    max_joint_table_cells: int = 0
+    """The largest joint table of labels that `joint_count_sums` takes."""
+    max_histogram_pairs: int = 0
+    """The most pairs of columns that are quickest counted one by one. It needs `xp.bincount`."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
     loop_job_work: float = 0
@@ -56,6 +71,11 @@ class LoopRunner(Protocol):
         """
 
 
+class JointCounter(Protocol):
+    def __call__(self, x: Array, y: Array, x_levels: int, y_levels: int) -> Array:
+        """Σ c·log c over the joint counts of each row of codes in x with each in y. A code of −1 is not counted."""
+
+
 class Backend(Protocol):
     """Runs jobs on the arrays of one library and device. It owns no data, and serves any number of calls at once.
 
@@ -67,6 +87,8 @@ class Backend(Protocol):
     index_dtype: DType
     run_loop: LoopRunner | None = None
     """None unless it compiles irregular loops."""
+    joint_count_sums: JointCounter | None = None
+    """None unless its tuning has `max_joint_table_cells`."""
     can_read_values: bool = True
     """False under `jit`. Most code needs only `is_true` and `may_be_true`."""
     needs_gradients: bool = False
@@ -151,6 +173,30 @@ class Backend(Protocol):
 
     def transposed(self, array: Array) -> Array:
         return array.mT
+
+    def elementwise(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> Any:
+        """`function(xp, *operands, **constants)`, which gives an array or a tuple of arrays of the operands' shape.
+
+        Operands are arrays that broadcast, numbers, `Positions` and `Lookup`. A backend may compile the function once
+        for each value of the constants, so it should be defined in a module. It may take half precision as float32.
+        """
+        return function(self.xp, *map(self._as_array, operands), **constants)
+
+    def _as_array(self, operand: Any) -> Any:
+        if isinstance(operand, Positions):
+            return self.xp.reshape(self.arange(operand.length), operand.shape)
+        return operand.array if isinstance(operand, Lookup) else operand
+
+    def column_sums(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> tuple[Array, ...]:
+        """For each of the terms that an `elementwise` function gives, its sum over the rows, as one row of floats."""
+        xp = self.xp
+        dtype = widest_float(xp, self.device)
+        terms = self.elementwise(function, *operands, **constants)
+        return tuple(xp.sum(xp.astype(term, dtype, copy=False), axis=-2, keepdims=True) for term in terms)
+
+    def column_products(self, x: Array, y: Array) -> Array:
+        """x.mT @ y, for finite values or NaN. The result may be in a wider float."""
+        return x.mT @ y
 
     def unsort(self, values: Array, order: Array) -> Array:
         """Put values that follow an `argsort` along the last axis back in their first places."""

@@ -37,6 +37,9 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_kernel_projection_axes=32,
+        ranks_by_table=True,
+        max_popcount_cells=600,
+        max_histogram_pairs=63,  # each takes several calls
         min_counted_pairs=64,
         loop_job_work=2e6,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 from gpuprox._backends import from_matrix
 from gpuprox._backends.base import GPU_TUNING, Backend, Tuning
 from gpuprox._backends.cuda import kernels, loops, lower, namespace, search
+from gpuprox._backends.cuda.column_products import column_products
 from gpuprox._backends.cuda.device import Device, checked_number
+from gpuprox._backends.cuda.elementwise import column_sums, elementwise
+from gpuprox._backends.cuda.joint_counts import TABLE_SIZES, joint_count_sums
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
@@ -18,6 +22,14 @@ from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 
 _MIN_MIRRORED_COST = 128  # below this, scattered stores cost more than measuring a pair again
+_TUNING = GPU_TUNING._replace(
+    fuses_elementwise=True,
+    has_float32_column_products=True,
+    ranks_by_table=True,
+    max_popcount_cells=25,  # bits cost more with each cell, and a table's atomic additions collide less
+    min_popcount_pairs=2**14,  # fewer leave most of the card idle, since only tables split the samples
+    max_joint_table_cells=max(TABLE_SIZES),
+)
 
 
 class Cuda(Backend):
@@ -29,10 +41,11 @@ class Cuda(Backend):
         self.device = gpu.scope()
         self.index_dtype = namespace.int64
         self.run_loop = partial(loops.run_loop, gpu)
+        self.joint_count_sums = partial(joint_count_sums, gpu)
 
     @property
     def tuning(self) -> Tuning:
-        return GPU_TUNING
+        return _TUNING
 
     def supports(self, op: str) -> bool:
         return lower.can_lower(op)
@@ -87,6 +100,15 @@ class Cuda(Backend):
         if array.data.ptr % array.itemsize:  # it is misaligned, as packed bytes may be when viewed as words
             return array.view("uint8").copy().view(dtype)
         return array
+
+    def elementwise(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> Any:
+        return elementwise(self.gpu, function, operands, constants)
+
+    def column_sums(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> tuple[Array, ...]:
+        return column_sums(self.gpu, function, operands, constants)
+
+    def column_products(self, x: Array, y: Array) -> Array:
+        return column_products(self.gpu, x, y)
 
 
 @cache
