@@ -46,3 +46,10 @@ def map_rows(backend: Backend, function: Callable[[Array], Array], array: Array,
     """`function(array)`, for a function that treats each row alone."""
     with np.errstate(all="ignore"):
         return backend.map_blocks(function, array, row_blocks(backend, array), limits or Limits())
+
+
+def map_fitting_rows(
+    backend: Backend, function: Callable[[Array], Array], array: Array, limits: Limits | None = None
+) -> Array:
+    """As `map_rows`, where the temporaries of the whole array are known to fit. Blocks then serve only a cache."""
+    return function(array) if backend.tuning.fuses_elementwise else map_rows(backend, function, array, limits)

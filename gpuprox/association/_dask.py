@@ -7,7 +7,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from array_api_compat import array_namespace
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
@@ -26,9 +25,10 @@ from gpuprox._numerics.dask import (
     task,
 )
 from gpuprox._numerics.moments import Moments, column_moments
+from gpuprox._numerics.standardization import Standardization
 from gpuprox._results import to_host
 from gpuprox._types import Array, result_dtype
-from gpuprox.association._products import from_products, standardized_product
+from gpuprox.association._products import Summarized, from_products, standardized_product
 from gpuprox.association._undefined import constant_columns_message
 from gpuprox.association._variables import Columns, MatrixFunction, compute_matrix
 
@@ -55,6 +55,7 @@ def _tile(
     """On the diagonal, y is None."""
     x = x._replace(values=as_array(x_values, "X"))
     y = x if y is None else y._replace(values=as_array(y_values, "Y"))
+    limits = limits._replace(is_memory_given=True)  # tasks run side by side, so none may take what is free
     return compute_matrix(function, x, y, nan_policy, limits)
 
 
@@ -90,11 +91,14 @@ def _sliceable(block: Array, argument: str) -> Array:
 
 
 @on_data_device
-def _product(is_symmetric: bool, room: float, x: Array, y: Array, x_moments: Moments, y_moments: Moments) -> Array:
-    x = _sliceable(x, "X")
-    y = x if is_symmetric else _sliceable(y, "Y")
+def _product(
+    dtype: str, is_symmetric: bool, room: float, x: Array, y: Array, x_moments: Moments, y_moments: Moments
+) -> Array:
     with np.errstate(all="ignore"):
-        return standardized_product(choose_route({"X": x}).backend, x, y, x_moments, y_moments, room)
+        left = Summarized(_sliceable(x, "X"), Standardization.of_moments(x_moments))
+        right = left if is_symmetric else Summarized(_sliceable(y, "Y"), Standardization.of_moments(y_moments))
+        products = standardized_product(choose_route({"X": left.values}).backend, left, right, dtype, room)
+        return products.astype("float64", copy=False)
 
 
 def _warn_of_constants(moments: dict[str, Moments]) -> None:
@@ -106,14 +110,20 @@ def _warn_of_constants(moments: dict[str, Moments]) -> None:
 
 @on_data_device
 def _finish(
-    dtype: str, is_symmetric: bool, is_correlation: bool, products: Array, x_moments: Moments, y_moments: Moments
+    dtype: str,
+    n: int,
+    is_symmetric: bool,
+    is_correlation: bool,
+    products: Array,
+    x_moments: Moments,
+    y_moments: Moments,
 ) -> Array:
-    if is_symmetric:
-        y_moments = x_moments
     if is_correlation:
         _warn_of_constants({"X": x_moments} if is_symmetric else {"X": x_moments, "Y": y_moments})
     with np.errstate(all="ignore"):
-        return from_products(array_namespace(products), products, x_moments, y_moments, is_correlation).astype(dtype)
+        x = Standardization.of_moments(x_moments)
+        y = x if is_symmetric else Standardization.of_moments(y_moments)
+        return from_products(choose_route({"X": products}).backend, products, n, x, y, is_correlation, dtype)
 
 
 def by_row_blocks(x: Columns, y: Columns, is_correlation: bool, limits: Limits) -> Array:
@@ -125,8 +135,8 @@ def by_row_blocks(x: Columns, y: Columns, is_correlation: bool, limits: Limits) 
     y_blocks = delayed_blocks(y_matrix, 0)
     x_moments = delayed_summary(column_moments, x_blocks)
     y_moments = x_moments if is_symmetric else delayed_summary(column_moments, y_blocks)
-    product = partial(task(_product), is_symmetric, limits.bytes_for(Share.SCRATCH))
-    products = delayed_sum([product(a.value, b.value, x_moments, y_moments) for a, b in zip(x_blocks, y_blocks)])
     dtype = result_dtype((x_matrix, y_matrix))
-    result = task(_finish)(dtype, is_symmetric, is_correlation, products, x_moments, y_moments)
+    product = partial(task(_product), dtype, is_symmetric, limits.bytes_for(Share.SCRATCH))
+    products = delayed_sum([product(a.value, b.value, x_moments, y_moments) for a, b in zip(x_blocks, y_blocks)])
+    result = task(_finish)(dtype, x.row_count, is_symmetric, is_correlation, products, x_moments, y_moments)
     return as_lazy_array(result, (x.count, y.count), dtype, x_matrix)

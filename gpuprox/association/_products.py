@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from array_api_compat import device
-
 from gpuprox._backends.base import Backend
+from gpuprox._backends.operands import Positions
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
@@ -19,14 +18,15 @@ from gpuprox._inputs.door import Data
 from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import read_request
 from gpuprox._measures import inner
-from gpuprox._numerics.blocks import map_rows, summarize_rows
-from gpuprox._numerics.moments import Moments, column_moments
+from gpuprox._numerics.blocks import map_fitting_rows, summarize_rows
+from gpuprox._numerics.moments import column_moments
+from gpuprox._numerics.standardization import Standardization, nonzero_scale, standard_scores
 from gpuprox._pairwise.cache import FittedReference
 from gpuprox._pairwise.comparison import Comparison
 from gpuprox._pairwise.matrices import MatrixCollector
 from gpuprox._ranges import Block, blocks_of
-from gpuprox._types import Array, Namespace, bool_as_uint8
-from gpuprox.association._statistic import Plan, Statistic
+from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
+from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, distinct, has_rows_to_omit, loaded_blocks
 from gpuprox.measure import Measure
@@ -35,10 +35,13 @@ _MIN_PRODUCT_ROWS = 1024  # at a time, to pay for adding up the products
 _KERNEL_BYTES_PER_VALUE = 24  # transposed, converted and prepared
 _PRODUCT_BYTES_PER_VALUE = 16  # dense and standardized
 _PRODUCT_BYTES_PER_PAIR = 24
+_UNSHARED_OUTPUT = Share.OUTPUT / (Share.OUTPUT + Share.INPUT)  # scales a tile that may take the input's share too
 _OMIT_BYTES_PER_VALUE = 48  # also squared, and marked as present
 _OMIT_BYTES_PER_PAIR = 112  # six sums, and what is derived from them
-_MAX_CANCELLATION = 16  # the ratio of a sum of squares to its scatter, beyond which too many digits are lost
-_MIN_SCATTER = 1e-100  # below this, a product of two could underflow
+# By the dtype of the products: the ratio of a sum of squares to its scatter, beyond which too many digits are lost,
+_MAX_CANCELLATION = {"float32": 1.25, "float64": 16}
+# and the scatter below which its terms, or a product of two scatters, could underflow.
+_MIN_SCATTER = {"float32": 1e-15, "float64": 1e-100}
 
 
 def _centred(xp: Namespace, a: Array, over: Any) -> Array:
@@ -82,21 +85,24 @@ def _kernel_plan(setting: Setting, is_correlation: bool, omit: bool, values_per_
 # By matrix products.
 
 
-class _Summarized(NamedTuple):
-    """A block of columns and their moments. Sparse values are in CSR form, and made dense a block of rows at a time."""
+class Summarized(NamedTuple):
+    """A block of columns. Sparse values are in CSR form, and made dense a block of rows at a time."""
 
     values: Array
-    moments: Moments
+    standardization: Standardization
 
 
-def _summarized(setting: Setting, columns: Columns) -> _Summarized:
+def _summarized(setting: Setting, omit: bool, columns: Columns) -> Summarized:
     values = columns.values
     if columns.shuffle:
         shuffled = (block.values for block in loaded_blocks(setting, columns, bytes_per_value=0))
         values = setting.backend.concat_blocks(shuffled, columns.count, -1)
     elif is_sparse(values):
         values = values.tocsr()
-    return _Summarized(values, summarize_rows(setting.route, column_moments, values))
+    if setting.backend.tuning.fuses_elementwise and not is_sparse(values):
+        summarize = Standardization.rough if omit else Standardization.of
+        return Summarized(values, summarize(setting.backend, values))
+    return Summarized(values, Standardization.of_moments(summarize_rows(setting.route, column_moments, values)))
 
 
 def _dense_rows(xp: Namespace, values: Array, block: Block) -> Array:
@@ -109,78 +115,127 @@ def _row_blocks(room: float, x: Array, y: Array, bytes_per_value: int) -> list[B
     return blocks_of(x.shape[-2], room / (bytes_per_value * max(1, values_per_row)))
 
 
-def _total(terms: Iterable[Array]) -> Array:
-    """Added in place, where the library can."""
+def _total(backend: Backend, terms: Iterable[Array]) -> Array:
+    """Added in the widest float, and in place where the library can."""
+    xp = backend.xp
     terms = iter(terms)
     total = next(terms)
     for term in terms:
+        total = xp.astype(total, widest_float(xp, backend.device), copy=False)
         total += term
     return total
 
 
-def _scales(xp: Namespace, moments: Moments) -> Array:
-    deviation = moments.deviation()
-    return xp.where(deviation == 0, 1.0, deviation)
+def _product_dtype(backend: Backend, result_dtype: str) -> str:
+    """float32 where that is accurate enough, since most GPUs multiply float64 at 1/32 of its speed or less."""
+    if result_dtype == "float32" and backend.tuning.has_float32_column_products:
+        return "float32"
+    return "float32" if widest_float(backend.xp, backend.device) == backend.xp.float32 else "float64"
 
 
-def standardized_product(
-    backend: Backend, x: Array, y: Array, x_moments: Moments, y_moments: Moments, room: float
-) -> Array:
-    """What some rows add to the correlations of the whole, in about `room` bytes. A constant column gives 0."""
+def _scores(xp: Namespace, values: Array, *standardization: Array, dtype: str) -> Array:
+    return xp.astype(standard_scores(xp, values, *standardization), getattr(xp, dtype), copy=False)
+
+
+def standardized_product(backend: Backend, x: Summarized, y: Summarized, result_dtype: str, room: float) -> Array:
+    """The sums of the products of standard scores over these rows, in about `room` bytes."""
     xp = backend.xp
+    dtype = _product_dtype(backend, result_dtype)
+    blocks = _row_blocks(room, x.values, y.values, _PRODUCT_BYTES_PER_VALUE)
 
-    def standardized(values: Array, moments: Moments, block: Block) -> Array:
-        factor = 1 / _scales(xp, moments) / xp.sqrt(moments.count - 1)
-        return map_rows(backend, lambda rows: moments.centred(rows) * factor, _dense_rows(xp, values, block))
+    def standardized(side: Summarized, block: Block) -> Array:
+        def scores(rows: Array) -> Array:
+            return backend.elementwise(_scores, rows, *side.standardization, dtype=dtype)
+
+        return map_fitting_rows(backend, scores, _dense_rows(xp, side.values, block))
 
     def product(block: Block) -> Array:
-        left = standardized(x, x_moments, block)
-        right = left if y is x else standardized(y, y_moments, block)
-        return left.mT @ right
+        left = standardized(x, block)
+        return backend.column_products(left, left if y is x else standardized(y, block))
 
-    return _total(map(product, _row_blocks(room, x, y, _PRODUCT_BYTES_PER_VALUE)))
+    return _total(backend, map(product, blocks))
+
+
+def _finished(
+    xp: Namespace,
+    products: Array,
+    mirror_image: Array,
+    share: float,
+    x_deviation: Array,
+    y_deviation: Array,
+    i: Array,
+    j: Array,
+    *,
+    is_correlation: bool,
+    is_diagonal: bool,
+    symmetrizes: bool,
+    dtype: str,
+) -> Array:
+    result = (products + mirror_image) * (share * 0.5) if symmetrizes else products * share
+    if is_correlation:
+        result = xp.clip(result, min=-1, max=1)
+        if is_diagonal:
+            result = xp.where((i == j) & ~xp.isnan(result), 1.0, result)
+        result = xp.where((x_deviation == 0) | (y_deviation == 0), math.nan, result)
+    else:
+        result = result * (nonzero_scale(xp, x_deviation) * nonzero_scale(xp, y_deviation))
+    return xp.astype(result, getattr(xp, dtype), copy=False)
 
 
 def from_products(
-    xp: Namespace, products: Array, x_moments: Moments, y_moments: Moments, is_correlation: bool
+    backend: Backend, products: Array, n: int, x: Standardization, y: Standardization, is_correlation: bool, dtype: str
 ) -> Array:
-    """Correlations or covariances, from the sum of `standardized_product`."""
-    is_diagonal = x_moments is y_moments
-    if is_diagonal and library(products) != "numpy":  # NumPy's product with a transpose is symmetric already
-        products = (products + products.mT) / 2
-    if not is_correlation:
-        return products * (_scales(xp, x_moments).mT * _scales(xp, y_moments))
-    products = xp.clip(products, min=-1, max=1)
-    if is_diagonal:
-        on_diagonal = xp.eye(products.shape[-1], dtype=xp.bool, device=device(products))
-        products = xp.where(on_diagonal & ~xp.isnan(products), 1.0, products)
-    return xp.where((x_moments.deviation().mT == 0) | (y_moments.deviation() == 0), math.nan, products)
+    """Correlations or covariances, from the sum of `standardized_product` over all n rows."""
+    symmetrizes = y is x and library(products) != "numpy"  # NumPy's product with a transpose is symmetric already
+    return backend.elementwise(
+        _finished,
+        products,
+        products.mT if symmetrizes else products,
+        1 / (n - 1),
+        x.deviation.mT,
+        y.deviation,
+        Positions(products.shape[-2], axis=-2),
+        Positions(products.shape[-1], axis=-1),
+        is_correlation=is_correlation,
+        is_diagonal=y is x,
+        symmetrizes=symmetrizes,
+        dtype=dtype,
+    )
 
 
-def _by_products(setting: Setting, is_correlation: bool, x: _Summarized, y: _Summarized) -> Array:
-    room = setting.bytes_for(Share.SCRATCH)
-    products = standardized_product(setting.backend, x.values, y.values, x.moments, y.moments, room)
+def _by_products(setting: Setting, is_correlation: bool, x: Summarized, y: Summarized) -> Array:
+    backend, dtype = setting.backend, setting.result_dtype
+    products = standardized_product(backend, x, y, dtype, setting.bytes_for(Share.SCRATCH))
     setting.limits.report(math.prod(products.shape))
-    return from_products(setting.xp, products, x.moments, y.moments, is_correlation)
+    n = x.values.shape[-2]
+    return from_products(backend, products, n, x.standardization, y.standardization, is_correlation, dtype)
 
 
 # By matrix products, on the rows that each pair shares.
 
 
-def _shared_sums(xp: Namespace, x: _Summarized, y: _Summarized, block: Block) -> Array:
+def _present_scores(xp: Namespace, values: Array, *standardization: Array, dtype: str) -> tuple[Array, Array, Array]:
+    """The scores, their squares and ones, each with 0 for a missing value."""
+    is_present = ~xp.isnan(values)
+    scores = xp.where(is_present, _scores(xp, values, *standardization, dtype=dtype), 0.0)
+    return scores, scores * scores, xp.astype(is_present, scores.dtype)
+
+
+def _shared_sums(backend: Backend, x: Summarized, y: Summarized, dtype: str, block: Block) -> Array:
     """Over each pair's shared rows in a block, the stacked sums of 1, a·b, a, a², b and b²."""
+    xp = backend.xp
+    product = backend.column_products
 
-    def standardized(side: _Summarized) -> tuple[Array, Array]:
+    def standardized(side: Summarized) -> tuple[Array, Array, Array]:
         rows = _dense_rows(xp, side.values, block)
-        scores = side.moments.centred(rows) / _scales(xp, side.moments)
-        is_present = ~xp.isnan(rows)
-        return xp.where(is_present, scores, 0.0), xp.astype(is_present, scores.dtype)
+        return backend.elementwise(_present_scores, rows, *side.standardization, dtype=dtype)
 
-    a, has_a = standardized(x)
-    b, has_b = (a, has_a) if y is x else standardized(y)
-    a_sums = [a.T @ has_b, (a * a).T @ has_b]
-    b_sums = [sums.T for sums in a_sums] if y is x else [has_a.T @ b, has_a.T @ (b * b)]
-    return xp.stack([has_a.T @ has_b, a.T @ b, *a_sums, *b_sums])
+    a, a_squared, has_a = standardized(x)
+    b, b_squared, has_b = (a, a_squared, has_a) if y is x else standardized(y)
+    a_sums = [product(a, has_b), product(a_squared, has_b)]
+    b_sums = [sums.T for sums in a_sums] if y is x else [product(has_a, b), product(has_a, b_squared)]
+    sums = xp.stack([product(has_a, has_b), product(a, b), *a_sums, *b_sums])
+    return xp.astype(sums, widest_float(xp, backend.device), copy=False)
 
 
 def _listed_pairs(setting: Setting, is_correlation: bool, x: Array, y: Array, i: Array, j: Array) -> Array:
@@ -210,11 +265,12 @@ def _listed_pairs(setting: Setting, is_correlation: bool, x: Array, y: Array, i:
     return xp.concat([measure(block) for block in blocks_of(i.shape[0], max_pairs)])
 
 
-def _on_shared_rows(setting: Setting, is_correlation: bool, x: _Summarized, y: _Summarized) -> Array:
+def _on_shared_rows(setting: Setting, is_correlation: bool, x: Summarized, y: Summarized) -> Array:
     """Pairs whose sums cancel are measured again exactly."""
     xp, backend = setting.xp, setting.backend
     blocks = _row_blocks(backend.block_bytes(setting.limits), x.values, y.values, _OMIT_BYTES_PER_VALUE)
-    sums = _total(_shared_sums(xp, x, y, block) for block in blocks)
+    dtype = _product_dtype(backend, setting.result_dtype)
+    sums = _total(backend, (_shared_sums(backend, x, y, dtype, block) for block in blocks))
     n, products, a_sums, a_squares, b_sums, b_squares = xp.unstack(sums)
     scatter = products - a_sums * b_sums / n
     a_scatter = a_squares - a_sums**2 / n
@@ -224,10 +280,13 @@ def _on_shared_rows(setting: Setting, is_correlation: bool, x: _Summarized, y: _
         if y is x:
             result = backend.fill_diagonal(result, 0, 1.0)
     else:
-        result = scatter / (n - 1) * (_scales(xp, x.moments).T * _scales(xp, y.moments))
+        x_scales = nonzero_scale(xp, x.standardization.deviation)
+        y_scales = nonzero_scale(xp, y.standardization.deviation)
+        result = scatter / (n - 1) * (x_scales.T * y_scales)
     setting.limits.report(math.prod(result.shape))
-    is_accurate = (a_scatter > a_squares / _MAX_CANCELLATION) & (b_scatter > b_squares / _MAX_CANCELLATION)
-    needs_fallback = ~(is_accurate & (xp.minimum(a_scatter, b_scatter) > _MIN_SCATTER)) & (n > 1)
+    max_cancellation = _MAX_CANCELLATION[dtype]
+    is_accurate = (a_scatter > a_squares / max_cancellation) & (b_scatter > b_squares / max_cancellation)
+    needs_fallback = ~(is_accurate & (xp.minimum(a_scatter, b_scatter) > _MIN_SCATTER[dtype])) & (n > 1)
     result = xp.where(n > 1, result, math.nan)
     if not backend.is_true(xp.any(needs_fallback)):
         return result
@@ -246,6 +305,11 @@ class Linear(Statistic):
         self.is_correlation = is_correlation
         name = "correlation" if is_correlation else "covariance"
         self.requirements = Requirements(name, min_rows=2, needs_variation=is_correlation, needs_finite=True)
+
+    def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
+        if setting.omits_missing:
+            return memory_for_one_tile(x, y, _OMIT_BYTES_PER_VALUE, _OMIT_BYTES_PER_PAIR)
+        return memory_for_one_tile(x, y, _PRODUCT_BYTES_PER_VALUE, _PRODUCT_BYTES_PER_PAIR * _UNSHARED_OUTPUT)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         omit = has_rows_to_omit(setting, x, y)
@@ -267,9 +331,9 @@ class Linear(Statistic):
         if any(side.shuffle for side in distinct(x, y)):
             column_bytes = max(column_bytes, 8 * values_per_column)
         else:  # no prepared column is held, so a tile may take their share too
-            pair_bytes *= Share.OUTPUT / (Share.OUTPUT + Share.INPUT)
+            pair_bytes *= _UNSHARED_OUTPUT
         measure = partial(_on_shared_rows if omit else _by_products, setting, self.is_correlation)
-        return Plan(partial(_summarized, setting), measure, column_bytes, pair_bytes)
+        return Plan(partial(_summarized, setting, omit), measure, column_bytes, pair_bytes)
 
 
 COVARIANCE = Linear(is_correlation=False)

@@ -43,6 +43,13 @@ def _fits_one_tile(setting: Setting, plan: Plan, x: Columns, y: Columns, input_s
     return not plan.pair_bytes or plan.pair_bytes * height * width * batch_count(x, y) <= memory * Share.OUTPUT
 
 
+def memory_for_one_tile(x: Columns, y: Columns, value_bytes: float, pair_bytes: float) -> float:
+    """For a statistic whose temporaries take this much for each value of its input, and for each pair."""
+    values = sum(side.count * side.values_per_column for side in distinct(x, y))
+    pairs = x.count * y.count * batch_count(x, y)
+    return max(value_bytes * values / Share.SCRATCH, pair_bytes * pairs / Share.OUTPUT)
+
+
 def _blocks(
     setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float
 ) -> tuple[list[Block], list[Block]]:
@@ -67,6 +74,10 @@ class Statistic(ABC):
     @abstractmethod
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan: ...
 
+    def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
+        """The `memory` with which it would take all the columns at once, in the fewest steps."""
+        return 0
+
     def codes(self, setting: Setting, columns: Columns) -> Array | None:
         """For a statistic of unordered labels, their codes as rows, with −1 for a missing value."""
         return None
@@ -77,6 +88,7 @@ class Statistic(ABC):
 
     def result(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix for a caller: in the result's dtype, and with a warning of what is undefined."""
+        setting = setting.with_workspace(self.wanted_memory(setting, x, y))
         matrix = _matrix(setting, self.plan(setting, x, y), x, y, setting.as_result)
         warn_of_undefined(setting, self.requirements, x, y, matrix)
         return matrix

@@ -110,6 +110,11 @@ class Setting(NamedTuple):
         """A share of `memory`. There is no limit for a backend that plans its own memory, as a compiler does."""
         return math.inf if math.isinf(self.backend.block_bytes(self.limits)) else self.limits.bytes_for(share)
 
+    def with_workspace(self, wanted: float) -> Setting:
+        """With `memory` raised towards this many bytes, if the backend allows more than the default."""
+        allowed = int(self.backend.workspace_bytes(self.limits, wanted, share=1))
+        return self._replace(limits=self.limits._replace(memory=allowed)) if allowed > self.limits.memory else self
+
     def as_result(self, values: Array) -> Array:
         return self.xp.astype(values, getattr(self.xp, self.result_dtype), copy=False)
 
