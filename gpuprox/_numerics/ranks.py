@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from gpuprox._backends.base import Backend
-from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
+from gpuprox._backends.operands import Lookup
+from gpuprox._types import Array, DType, Namespace, bool_as_uint8, widest_float
 
 
 def run_starts(xp: Namespace, ordered: Array) -> Array:
@@ -33,6 +34,20 @@ def run_bounds(backend: Backend, is_start: Array) -> tuple[Array, Array]:
     return first, end
 
 
+def count_before(xp: Namespace, ordered: Array, length: int, values: Array, steps: int, or_equal: bool) -> Array:
+    """How many of a sorted row lie below each value, by a binary search of `length.bit_length()` steps.
+
+    This is for `Backend.elementwise`, with `ordered` as a `Lookup`. Nothing lies below NaN.
+    """
+    count: Array = 0
+    for bit in reversed(range(steps)):
+        longer = count + (1 << bit)
+        last = xp.take_along_axis(ordered, xp.minimum(longer, length) - 1, axis=-1)
+        is_before = last <= values if or_equal else last < values
+        count = xp.where(is_before & (longer <= length), longer, count)
+    return count
+
+
 class Sorted(NamedTuple):
     """The order of some rows and, for each place in that order, the bounds of its run of equal values."""
 
@@ -48,16 +63,29 @@ class Sorted(NamedTuple):
         return Sorted(order, *run_bounds(backend, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
 
 
-def average_ranks(backend: Backend, rows: Array, weights: Array | None = None) -> Array:
-    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN.
+def _rank_by_search(xp: Namespace, ordered: Array, length: int, values: Array, *, steps: int, dtype: DType) -> Array:
+    first = count_before(xp, ordered, length, values, steps, or_equal=False)
+    end = count_before(xp, ordered, length, values, steps, or_equal=True)
+    return xp.where(xp.isnan(values), math.nan, xp.astype(first + end, dtype) / 2)
+
+
+def average_ranks(backend: Backend, rows: Array, weights: Array | None = None, dtype: DType = None) -> Array:
+    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN. By default they are the widest float.
 
     With `weights`, one for each column, a value ranks as if it were repeated that often.
     """
     xp = backend.xp
+    if dtype is None:
+        dtype = widest_float(xp, backend.device)
+    if weights is None and backend.tuning.fuses_elementwise:  # one sort and one pass, in place of three sorts
+        rows = bool_as_uint8(xp, rows)
+        ordered = Lookup(xp.sort(rows, axis=-1, stable=False))
+        width = rows.shape[-1]
+        return backend.elementwise(_rank_by_search, ordered, width, rows, steps=width.bit_length(), dtype=dtype)
     order, first, end = Sorted.of(backend, rows)
     if weights is not None:
         in_order = xp.reshape(xp.take(weights[0, :], xp.reshape(order, (-1,))), order.shape)
         weight_before = xp.cumulative_sum(in_order, axis=-1, include_initial=True)
         first, end = (xp.take_along_axis(weight_before, places, axis=-1) for places in (first, end))
-    ranks = xp.astype(backend.unsort(first + end, order), widest_float(xp, backend.device)) / 2
+    ranks = xp.astype(backend.unsort(first + end, order), dtype) / 2
     return xp.where(xp.isnan(rows), math.nan, ranks) if xp.isdtype(rows.dtype, "real floating") else ranks

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpuprox._numerics.blocks import map_rows
+from gpuprox._numerics.blocks import map_fitting_rows
 from gpuprox._numerics.ranks import Sorted, average_ranks
 from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace
 from gpuprox.association._products import PEARSON
-from gpuprox.association._statistic import Plan, Statistic
+from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, loaded_blocks
 
@@ -25,11 +25,11 @@ def _ranks(setting: Setting, columns: Columns) -> Columns:
     xp, backend = setting.xp, setting.backend
     dtype = xp.float32 if columns.row_count <= _MAX_FLOAT32_RANK else setting.widest_float
 
-    def rank(rows: Array) -> Array:
-        return xp.astype(average_ranks(backend, rows), dtype)
+    def ranks_of(block: Columns) -> Array:
+        rank = partial(average_ranks, backend, dtype=dtype)
+        return map_fitting_rows(backend, rank, backend.transposed(block.values), setting.limits.unreported)
 
-    blocks = loaded_blocks(setting, columns, _RANKING_BYTES_PER_VALUE)
-    ranks = (map_rows(backend, rank, backend.transposed(block.values), setting.limits.unreported) for block in blocks)
+    ranks = map(ranks_of, loaded_blocks(setting, columns, _RANKING_BYTES_PER_VALUE))
     return columns._replace(values=backend.concat_blocks(ranks, columns.count, -2).mT, shuffle=None)
 
 
@@ -93,6 +93,10 @@ def _on_shared_rows(setting: Setting, x: _Ordering, y: _Ordering) -> Array:
 
 class Spearman(Statistic):
     requirements = Requirements("correlation", min_rows=2, needs_variation=True)
+
+    def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
+        for_ranks = memory_for_one_tile(x, y, _RANKING_BYTES_PER_VALUE, pair_bytes=0)
+        return max(for_ranks, PEARSON.wanted_memory(setting, x, y))
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         if has_rows_to_omit(setting, x, y):
