@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gpuprox._backends.base import Backend
-from gpuprox._numerics.ranks import run_starts
-from gpuprox._types import Array, widest_float
+from gpuprox._backends.operands import Lookup
+from gpuprox._inputs.limits import Limits
+from gpuprox._numerics import binning_loops
+from gpuprox._numerics.ranks import count_before, run_starts
+from gpuprox._types import Array, DType, Namespace, dtype_name, widest_float
 
 _MAX_COMPARED_CUTS = 24  # beyond this, a binary search is quicker
+_MAX_INT8_CUTS = 126
 
 
 def equipartition(backend: Backend, run_at: Callable[[Array], tuple[Array, Array]], n: Array, bins: int) -> Array:
@@ -29,23 +35,19 @@ def equipartition(backend: Backend, run_at: Callable[[Array], tuple[Array, Array
     return xp.concat(edges or [n[..., :0]], axis=-1)
 
 
-def between(backend: Backend, below: Array, above: Array) -> Array:
+def _cut_at(xp: Namespace, ordered: Array, last: int, edges: Array, n: Array, *, dtype: DType) -> Array:
     """A cut with below ≤ cut < above: the midpoint, if one exists."""
-    xp = backend.xp
-    dtype = widest_float(xp, backend.device)
-    below = xp.astype(below, dtype)
-    above = xp.astype(above, dtype)
+    below = xp.astype(xp.take_along_axis(ordered, xp.clip(edges - 1, min=0, max=last), axis=-1), dtype)
+    above = xp.astype(xp.take_along_axis(ordered, xp.clip(edges, min=0, max=last), axis=-1), dtype)
     middle = below / 2 + above / 2
-    return xp.where((middle >= below) & (middle < above), middle, below)
+    cut = xp.where((middle >= below) & (middle < above), middle, below)
+    return xp.where((edges > 0) & (edges < n), cut, math.inf)
 
 
 def cuts_at(backend: Backend, ordered: Array, edges: Array, n: Array) -> Array:
     """The values that part sorted rows at these edges, with inf for an edge that parts nothing."""
-    xp = backend.xp
-    last = ordered.shape[-1] - 1
-    below = xp.take_along_axis(ordered, xp.clip(edges - 1, min=0, max=last), axis=-1)
-    above = xp.take_along_axis(ordered, xp.clip(edges, min=0, max=last), axis=-1)
-    return xp.where((edges > 0) & (edges < n), between(backend, below, above), math.inf)
+    dtype = widest_float(backend.xp, backend.device)
+    return backend.elementwise(_cut_at, Lookup(ordered), ordered.shape[-1] - 1, edges, n, dtype=dtype)
 
 
 def sorted_present(backend: Backend, rows: Array) -> tuple[Array, Array]:
@@ -58,9 +60,24 @@ def sorted_present(backend: Backend, rows: Array) -> tuple[Array, Array]:
     return ordered, rows.shape[-1] - xp.sum(xp.astype(is_missing, backend.index_dtype), axis=-1, keepdims=True)
 
 
+def _frequency_cuts_by_loop(backend: Backend, rows: Array, bins: int) -> Array:
+    """Each edge depends on the one before it, so array code would take several launches for each bin."""
+    assert backend.run_loop
+    xp = backend.xp
+    count, width = rows.shape
+    dtype = "float32" if dtype_name(rows) == "float16" else dtype_name(rows)
+    ordered = backend.contiguous(xp.sort(rows, axis=-1, stable=False), dtype)
+    edges = xp.empty((count, bins), dtype=xp.int64, device=backend.device)
+    jobs = np.column_stack([np.arange(count), np.full(count, bins * width.bit_length())])
+    backend.run_loop(binning_loops.frequency_edges, jobs, 1, (ordered, width, bins, edges), Limits())
+    return cuts_at(backend, ordered, edges[:, :-1], edges[:, -1:])
+
+
 def frequency_cuts(backend: Backend, rows: Array, bins: int) -> Array:
     """`bins` − 1 ascending cuts for each row, padded with inf. A row of few distinct values is cut between them all."""
     xp = backend.xp
+    if backend.tuning.fuses_elementwise:
+        return _frequency_cuts_by_loop(backend, rows, min(bins, rows.shape[-1]))
     ordered, n = sorted_present(backend, rows)
 
     def count(flags: Array) -> Array:
@@ -84,9 +101,17 @@ def frequency_cuts(backend: Backend, rows: Array, bins: int) -> Array:
     return cuts_at(backend, ordered, edges, n)
 
 
+def _bin_by_search(xp: Namespace, cuts: Array, cut_count: int, values: Array, *, steps: int, dtype: DType) -> Array:
+    return xp.astype(count_before(xp, cuts, cut_count, values, steps, or_equal=False), dtype)
+
+
 def bin_numbers(backend: Backend, columns: Array, cuts: Array) -> Array:
     """How many of its column's cuts lie below each value. `cuts` has a row for each column."""
     xp = backend.xp
+    if backend.tuning.fuses_elementwise and (cut_count := cuts.shape[-1]):
+        dtype = xp.int8 if cut_count <= _MAX_INT8_CUTS else xp.int32
+        operands = Lookup(cuts), cut_count, columns.mT
+        return backend.elementwise(_bin_by_search, *operands, steps=cut_count.bit_length(), dtype=dtype).mT
     if xp.isdtype(columns.dtype, "real floating") and columns.dtype != cuts.dtype:  # round down, to compare as they are
         narrow = xp.astype(cuts, columns.dtype)
         cuts = xp.where(narrow > cuts, xp.nextafter(narrow, xp.full_like(narrow, -math.inf)), narrow)

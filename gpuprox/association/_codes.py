@@ -10,7 +10,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._inputs.arrays import is_sparse
 from gpuprox._messages import MAX_LISTED, listed
 from gpuprox._numerics.binning import bin_numbers, frequency_cuts
-from gpuprox._numerics.blocks import map_rows
+from gpuprox._numerics.blocks import map_fitting_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import run_starts
@@ -19,7 +19,7 @@ from gpuprox.association._variables import Columns, Setting, loaded_blocks
 
 MAX_INT8_LEVELS = 127
 _MAX_EXACT_OFFSET = 2**52  # beyond this, a range cannot be told from floats
-_BYTES_PER_VALUE = 32  # of the copies that encoding makes
+ENCODING_BYTES_PER_VALUE = 32  # of the copies that encoding makes
 _LARGE_SAMPLE = 100  # in fewer rows, true labels may well not repeat
 
 
@@ -28,6 +28,7 @@ class Codes(NamedTuple):
 
     values: Array
     levels: int
+    may_be_missing: bool = True
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -47,17 +48,12 @@ def dense_codes(backend: Backend, rows: Array) -> Array:
 
 
 def _codes_by_table(xp: Namespace, low: int, high: int, rows: Array) -> Array:
-    """As `dense_codes`, with no sort, for integers in a range no longer than a row. It needs `_can_scatter`."""
+    """As `dense_codes`, with no sort, for integers in a range no longer than a row."""
     width = high - low + 1
     places = rows.astype(xp.int64) + (width * xp.arange(len(rows))[:, None] - low)
     is_seen = xp.zeros((len(rows), width), dtype=xp.int32)
     is_seen.ravel()[places] = 1
     return (is_seen.cumsum(axis=1, dtype=xp.int32) - 1).ravel()[places]
-
-
-def _can_scatter(xp: Namespace, values: Array) -> bool:
-    """Whether arrays can be written through an index, which the array API leaves out."""
-    return hasattr(xp, "put") and hasattr(values, "flags")
 
 
 def _binned(setting: Setting, columns: Columns, bins: int) -> Array:
@@ -67,8 +63,10 @@ def _binned(setting: Setting, columns: Columns, bins: int) -> Array:
     values = columns.values
     if (origin := distant_origin(xp, values)) is not None:
         values = difference(xp, values, origin)
-    cuts = map_rows(backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits)
-    binned = map_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
+    cuts = map_fitting_rows(
+        backend, lambda rows: frequency_cuts(backend, rows, bins), backend.transposed(values), limits
+    )
+    binned = map_fitting_rows(backend, lambda rows: bin_numbers(backend, rows, cuts), values, limits)
     if not any(columns.is_categorical or ()):
         return binned
     is_categorical = xp.asarray(columns.is_categorical, device=backend.device)
@@ -80,7 +78,7 @@ def refuse_fractions(setting: Setting, columns: Columns) -> None:
     if "float" not in dtype_name(columns.values):
         return
     names = []
-    for block in loaded_blocks(setting, columns, _BYTES_PER_VALUE):
+    for block in loaded_blocks(setting, columns, ENCODING_BYTES_PER_VALUE):
         is_fractional = (block.values != xp.round(block.values)) & ~xp.isnan(block.values)
         if setting.backend.is_true(xp.any(is_fractional)):
             names += [block.names[int(k)] for k in xp.nonzero(xp.any(is_fractional, axis=0))[0]]
@@ -108,12 +106,12 @@ def _codes_of(setting: Setting, values: Array) -> Codes:
     n = values.shape[0]
     low, extent = value_range(backend, values)
     if extent < MAX_INT8_LEVELS:
-        codes = map_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
+        codes = map_fitting_rows(backend, lambda rows: xp.astype(rows - low, xp.int8), values, limits)
         return Codes(backend.transposed(codes), int(extent) + 1)
     rank = partial(dense_codes, backend)
-    if extent < n and "float" not in dtype_name(values) and _can_scatter(xp, values):
+    if extent < n and "float" not in dtype_name(values) and backend.tuning.ranks_by_table:
         rank = partial(_codes_by_table, xp, int(low), int(low) + int(extent))
-    codes = map_rows(backend, rank, backend.transposed(values), limits)
+    codes = map_fitting_rows(backend, rank, backend.transposed(values), limits)
     return Codes(codes, int(xp.max(codes)) + 1 if backend.can_read_values else n)  # it sets the shapes of tables
 
 
@@ -133,8 +131,27 @@ def _note_doubtful_labels(setting: Setting, columns: Columns, codes: Codes) -> N
             setting.doubtful_labels.setdefault(columns.argument, {})[columns.offset + k] = columns.names[k]
 
 
+def _missing_as_minus_one(xp: Namespace, codes: Array, values: Array) -> Array:
+    return xp.where(xp.isnan(values), -1, codes)
+
+
+def _bins_as_codes(setting: Setting, columns: Columns, bins: int) -> Codes:
+    """For columns that are all numbers, whose bins are small whole numbers from 0 already."""
+    xp, backend = setting.xp, setting.backend
+    codes = backend.transposed(_binned(setting, columns, bins))
+    may_be_missing = may_have_nan(backend, columns.values)
+    if may_be_missing:
+        codes = backend.elementwise(_missing_as_minus_one, codes, columns.values.mT)
+    levels = max(1, int(xp.max(codes)) + 1) if backend.can_read_values else min(bins, columns.row_count)
+    if levels <= MAX_INT8_LEVELS:
+        codes = xp.astype(codes, xp.int8, copy=False)
+    return Codes(codes, levels, may_be_missing)
+
+
 def _encode_block(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     xp, backend = setting.xp, setting.backend
+    if bins is not None and not any(columns.is_categorical or ()):
+        return _bins_as_codes(setting, columns, bins)
     values = columns.values
     is_missing = None
     if may_have_nan(backend, values):
@@ -143,7 +160,7 @@ def _encode_block(setting: Setting, columns: Columns, bins: int | None) -> Codes
     if bins is not None and not all(columns.is_categorical or [False]):
         values = _binned(setting, columns, bins)
     if is_missing is None:
-        codes = _codes_of(setting, values)
+        codes = _codes_of(setting, values)._replace(may_be_missing=False)
     else:
         codes = _codes_of(setting, xp.where(is_missing, xp.zeros_like(values[:1, :]), values))
         codes = codes._replace(values=xp.where(is_missing.mT, -xp.ones_like(codes.values[:, :1]), codes.values))
@@ -156,7 +173,13 @@ def encode(setting: Setting, columns: Columns, bins: int | None) -> Codes:
     """Labels keep which values are equal. With `bins`, numbers are first cut into bins of equal frequency."""
     if bins is None:
         refuse_fractions(setting, columns)
-    blocks = [_encode_block(setting, block, bins) for block in loaded_blocks(setting, columns, _BYTES_PER_VALUE)]
+    blocks = [
+        _encode_block(setting, block, bins) for block in loaded_blocks(setting, columns, ENCODING_BYTES_PER_VALUE)
+    ]
     if len(blocks) == 1:
         return blocks[0]
-    return Codes(setting.xp.concat([block.values for block in blocks]), max(block.levels for block in blocks))
+    return Codes(
+        setting.xp.concat([block.values for block in blocks]),
+        max(block.levels for block in blocks),
+        any(block.may_be_missing for block in blocks),
+    )

@@ -1,4 +1,4 @@
-"""The one statistic of joint counts that every entropy needs, by four methods that give the same sums."""
+"""The one statistic of joint counts that every entropy needs, by five methods that give the same sums."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from gpuprox._backends.job import Job, Rows
+from gpuprox._backends.operands import Lookup, Positions
 from gpuprox._compiler.graph import X, Y, node
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Matrix
@@ -23,14 +24,13 @@ from gpuprox.association import _counting_loops as loops
 from gpuprox.association._codes import Codes
 from gpuprox.association._variables import Setting
 
-_MAX_POPCOUNT_CELLS = 600  # of a joint table, beyond which counting points is quicker than counting bits
-_MAX_HISTOGRAM_PAIRS = 63  # each takes several calls
 _MAX_HISTOGRAM_CELLS_PER_SAMPLE = 4
 _SORT_BYTES_PER_VALUE = 64
 _BYTES_PER_CELL = 16  # of a tile's joint tables: its term, and a share of the sums
 _VALUES_PER_JOB = 2**23
 _VALUES_PER_LOOP = 2**30  # between reports of progress
 _WORK_PER_VALUE = 8
+_WORD_BITS = 64
 _FIXED_POINT_BITS = 58  # which leaves room to add a few sums
 
 
@@ -48,12 +48,14 @@ def joint_sums(setting: Setting, x: Codes, y: Codes) -> Array:
     """Σ c·log c over the joint counts of each pair, on the rows that both have."""
     pairs = x.count * y.count
     cells = x.levels * y.levels
-    if cells <= _MAX_POPCOUNT_CELLS and _can_count_bits(setting, x, y):
+    tuning = setting.backend.tuning
+    if cells <= tuning.max_popcount_cells and pairs >= tuning.min_popcount_pairs and _can_count_bits(setting, x, y):
         return _by_popcount(setting, x, y)
-    is_small = pairs <= _MAX_HISTOGRAM_PAIRS and cells <= _MAX_HISTOGRAM_CELLS_PER_SAMPLE * x.sample_count
-    if is_small and _can_use_histograms(setting):
+    if cells <= tuning.max_joint_table_cells:
+        return _by_tables(setting, x, y)
+    if pairs <= tuning.max_histogram_pairs and cells <= _MAX_HISTOGRAM_CELLS_PER_SAMPLE * x.sample_count:
         return _by_histogram(setting, x, y)
-    if pairs >= setting.backend.tuning.min_counted_pairs:
+    if pairs >= tuning.min_counted_pairs:
         return _by_counting(setting, x, y)
     return _by_sorting(setting, x, y, setting.xp.log)
 
@@ -63,9 +65,11 @@ def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
     return setting.xp.round(_by_sorting(setting, x, y, lambda counts: 1 / counts))
 
 
-def _can_use_histograms(setting: Setting) -> bool:
-    """`bincount` is not in the array API, and the length of its result depends on the values."""
-    return setting.backend.can_read_values and hasattr(setting.xp, "bincount")
+def _by_tables(setting: Setting, x: Codes, y: Codes) -> Array:
+    assert setting.backend.joint_count_sums
+    sums = setting.backend.joint_count_sums(x.values, y.values, x.levels, y.levels)
+    setting.limits.report(x.count * y.count)
+    return sums
 
 
 def _by_histogram(setting: Setting, x: Codes, y: Codes) -> Array:
@@ -115,10 +119,23 @@ def _can_count_bits(setting: Setting, x: Codes, y: Codes) -> bool:
     return has_room and setting.backend.supports("common_bits")
 
 
+def _indicator_word(xp: Namespace, codes: Array, n: int, level: Array, word_number: Array) -> Array:
+    word = xp.astype(0 * word_number, xp.uint64)
+    for bit in range(_WORD_BITS):
+        sample = _WORD_BITS * word_number + bit
+        code = xp.take_along_axis(codes, xp.minimum(sample, n - 1), axis=-1)
+        word = 2 * word + ((code == level) & (sample < n))
+    return xp.astype(word, xp.int64)
+
+
 def _indicators(setting: Setting, codes: Codes) -> Array:
     """A bit for each sample, of shape (levels, variables, words)."""
     xp, backend = setting.xp, setting.backend
     levels = xp.arange(codes.levels, dtype=codes.values.dtype)[:, None, None]
+    if backend.tuning.fuses_elementwise:
+        n = codes.sample_count
+        words = Positions(-(-n // _WORD_BITS), axis=-1)
+        return backend.elementwise(_indicator_word, Lookup(codes.values), n, levels, words)
     max_marks = 8 * backend.tuning.block_numbers  # they are bytes, an eighth of a number each
     if codes.levels * codes.values.size <= max_marks:
         return bits.packed_words(xp, codes.values == levels, "int64")
@@ -130,6 +147,10 @@ def _indicators(setting: Setting, codes: Codes) -> Array:
         return backend.concat_blocks(words, codes.levels, -3)
 
     return backend.map_blocks(packed, codes.values, blocks, setting.limits.unreported)
+
+
+def _terms(_: Namespace, values: Array) -> tuple[Array]:
+    return (values,)
 
 
 def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
@@ -145,11 +166,14 @@ def _by_popcount(setting: Setting, x: Codes, y: Codes) -> Array:
         a = as_rows(x_indicators, tile.rows)
         b = a if tile.is_diagonal else as_rows(y_indicators, tile.columns)
         job = Job(_common_bits_log(), a, b, limits=setting.limits.unreported, is_symmetric=tile.is_diagonal)
-        over_x_levels = backend.run(job, Matrix()).reshape(x.levels, -1).sum(axis=0)
+        (over_x_levels,) = backend.column_sums(_terms, backend.run(job, Matrix()).reshape(x.levels, -1))
+        (sums,) = backend.column_sums(_terms, over_x_levels.reshape(a.count // x.levels, y.levels, -1))
         setting.limits.report(tile.size * (1 + tile.is_mirrored))
-        return FilledTile(tile, over_x_levels.reshape(a.count // x.levels, y.levels, -1).sum(axis=1))
+        return FilledTile(tile, sums[:, 0, :])
 
-    side = math.sqrt(backend.block_bytes(setting.limits) / (_BYTES_PER_CELL * x.levels * y.levels))
+    pair_bytes = _BYTES_PER_CELL * x.levels * y.levels
+    wanted = min(pair_bytes * max(x.count, y.count) ** 2, backend.tuning.max_block_bytes)
+    side = math.sqrt(backend.workspace_bytes(setting.limits, wanted) / pair_bytes)
     if max(x.count, y.count) <= side:
         return fill(Tile((0, x.count), (0, y.count), is_diagonal=y is x)).values
     tiles = tiles_of(blocks_of(x.count, side), blocks_of(y.count, side), upper_only=y is x)

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from gpuprox._backends.base import Backend
 from gpuprox._inputs.arrays import count_of, is_sparse, number_of
 from gpuprox._inputs.limits import Share
 from gpuprox._messages import one_of, warn
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
-from gpuprox.association._codes import Codes, encode, refuse_fractions, value_range
+from gpuprox.association._codes import ENCODING_BYTES_PER_VALUE, Codes, encode, refuse_fractions, value_range
 from gpuprox.association._counting import joint_levels, joint_sums, x_log_x
-from gpuprox.association._statistic import Plan, Statistic
+from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks
 
@@ -35,8 +36,12 @@ class Entropies(NamedTuple):
     joint: Array
     levels: Callable[[], Array]
 
-    def mutual_information(self, xp: Namespace) -> Array:
-        return xp.minimum(xp.clip((self.x + self.y) - self.joint, min=0), xp.minimum(self.x, self.y))
+    def mutual_information(self, backend: Backend) -> Array:
+        return backend.elementwise(_mutual_information, self.x, self.y, self.joint)
+
+
+def _mutual_information(xp: Namespace, x: Array, y: Array, joint: Array) -> Array:
+    return xp.minimum(xp.clip((x + y) - joint, min=0), xp.minimum(x, y))
 
 
 def log_of_base(base: float) -> float:
@@ -76,29 +81,48 @@ def _shared_row_counts(setting: Setting, x: Codes, y: Codes) -> Array:
     return sum(marks(x, *block) @ marks(y, *block).mT for block in blocks_of(x.sample_count, max_rows))
 
 
+def _has_missing(setting: Setting, codes: Codes) -> Array:
+    return setting.xp.min(codes.values, axis=-1) < 0
+
+
+def _complete_row_counts(setting: Setting, x: Codes, y: Codes) -> Array:
+    """The number of rows, or NaN for a pair that lacks any."""
+    xp = setting.xp
+    all_rows = xp.full((1, 1), x.sample_count, dtype=setting.widest_float, device=setting.backend.device)
+    if not (x.may_be_missing or y.may_be_missing):
+        return all_rows
+    x_has_missing = _has_missing(setting, x)
+    y_has_missing = x_has_missing if y is x else _has_missing(setting, y)
+    return xp.where(x_has_missing[:, None] | y_has_missing, math.nan, all_rows)
+
+
+def _mean_of_two(_: Namespace, a: Array, b: Array) -> Array:
+    return (a + b) / 2
+
+
 def _of_codes(setting: Setting, x: Codes, y: Codes) -> Entropies:
     xp, backend = setting.xp, setting.backend
     aside = setting.unreported
-    x_has_missing = xp.min(x.values, axis=-1) < 0
-    y_has_missing = x_has_missing if y is x else xp.min(y.values, axis=-1) < 0
-    if setting.omits_missing and backend.may_be_true(xp.any(x_has_missing) | xp.any(y_has_missing)):
+    if setting.omits_missing and (x.may_be_missing or y.may_be_missing):
         x_presence = _presence(xp, x)
         y_presence = x_presence if y is x else _presence(xp, y)
         n = _shared_row_counts(setting, x, y)
     else:
         x_presence = y_presence = _constant(setting, x.sample_count)
-        all_rows = xp.full((1, 1), x.sample_count, dtype=setting.widest_float, device=backend.device)
-        n = xp.where(x_has_missing[:, None] | y_has_missing, math.nan, all_rows)
+        n = _complete_row_counts(setting, x, y)
     x_sums = joint_sums(aside, x, y_presence)
     y_sums = x_sums.mT if y is x else joint_sums(aside, y, x_presence).mT
     sums = joint_sums(setting, x, y)
     if y is x:
-        sums = (sums + sums.mT) / 2
+        sums = backend.elementwise(_mean_of_two, sums, sums.mT)
 
     def levels() -> Array:
         return xp.minimum(joint_levels(aside, x, y_presence), joint_levels(aside, x_presence, y))
 
-    return Entropies(_entropy(xp, x_sums, n), _entropy(xp, y_sums, n), _entropy(xp, sums, n), levels)
+    def entropy(of_counts: Array) -> Array:
+        return backend.elementwise(_entropy, of_counts, n)
+
+    return Entropies(entropy(x_sums), entropy(y_sums), entropy(sums), levels)
 
 
 def entropies_of_labels(bins: int | None, unit: float, setting: Setting, x: Columns, _: Columns) -> Array:
@@ -172,7 +196,7 @@ class Information(Statistic):
         self.unit = log_of_base(base)
 
     @abstractmethod
-    def finish(self, xp: Namespace, entropies: Entropies) -> Array: ...
+    def finish(self, backend: Backend, entropies: Entropies) -> Array: ...
 
     def codes(self, setting: Setting, columns: Columns) -> Array:
         return encode(setting, columns, self.bins).values
@@ -183,16 +207,19 @@ class Information(Statistic):
             return extent < _FEW_LEVELS
         return self.bins <= _FEW_LEVELS and not any(columns.is_categorical or ())
 
+    def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
+        return memory_for_one_tile(x, y, ENCODING_BYTES_PER_VALUE, _BYTES_PER_PAIR)
+
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
-        xp = setting.xp
+        backend = setting.backend
 
         def measure(a: Codes, b: Codes) -> Array:
-            return self.finish(xp, _of_codes(setting, a, b))
+            return self.finish(backend, _of_codes(setting, a, b))
 
         def measure_both_ways(a: Codes, b: Codes) -> tuple[Array, Array]:
             entropies = _of_codes(setting, a, b)
             swapped = entropies._replace(x=entropies.y, y=entropies.x)
-            return self.finish(xp, entropies), self.finish(xp, swapped).mT
+            return self.finish(backend, entropies), self.finish(backend, swapped).mT
 
         column_bytes = _BYTES_PER_CODE * x.row_count
         is_tight = column_bytes * (x.count + y.count) > setting.bytes_for(Share.INPUT)
@@ -211,22 +238,22 @@ class Information(Statistic):
         """From a contingency table, as a matrix of one entry."""
         xp = setting.xp
         entropies = _of_table(setting, table.values)
-        value = self.finish(xp, entropies)
+        value = self.finish(setting.backend, entropies)
         if setting.backend.is_true(xp.all(xp.isnan(value) & ~xp.isnan(entropies.joint))):
             warn(f"{self.requirements.name} is NaN for a constant variable: counts has only one row or column in use")
         return setting.as_result(value)
 
 
 class JointEntropy(Information):
-    def finish(self, xp: Namespace, entropies: Entropies) -> Array:
+    def finish(self, backend: Backend, entropies: Entropies) -> Array:
         return entropies.joint / self.unit
 
 
 class ConditionalEntropy(Information):
     is_symmetric = False
 
-    def finish(self, xp: Namespace, entropies: Entropies) -> Array:
-        return (entropies.x - entropies.mutual_information(xp)) / self.unit
+    def finish(self, backend: Backend, entropies: Entropies) -> Array:
+        return (entropies.x - entropies.mutual_information(backend)) / self.unit
 
 
 class MutualInformation(Information):
@@ -241,8 +268,9 @@ class MutualInformation(Information):
                 "normalized information", min_rows=1, needs_variation=True, one_may_be_constant=normalize == "mean"
             )
 
-    def finish(self, xp: Namespace, entropies: Entropies) -> Array:
-        information = entropies.mutual_information(xp)
+    def finish(self, backend: Backend, entropies: Entropies) -> Array:
+        xp = backend.xp
+        information = entropies.mutual_information(backend)
         if self.normalize is None:
             return information / self.unit
         if self.normalize == "levels":
