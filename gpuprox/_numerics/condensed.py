@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from array_api_compat import array_namespace, device, is_lazy_array, is_writeable_array
 
+from gpuprox._backends.base import Backend
+from gpuprox._backends.devices import gpu_number
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._backends.operands import Lookup, Positions
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
 
@@ -14,7 +19,7 @@ _BLOCK_ROWS = 256  # a block and its mirror image stay in the cache
 
 def condensed_offset(i: Array, n: int) -> Array:
     """The pair (i, j) of n rows, with i < j, is at this offset plus j."""
-    return i * (2 * n - i - 1) // 2 - i - 1
+    return (i * (2 * n - i - 1) >> 1) - i - 1
 
 
 def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
@@ -29,8 +34,52 @@ def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
             raise ValueError("D must be symmetric: apply symmetrize first")
 
 
+def _by_kernel(convert: Callable[[Backend, Array, int], Array], D: Array, n: int) -> Array | None:
+    """The result, if the data is on a GPU that runs our kernels. Slices would take a launch for each row there."""
+    if n < 2 or gpu_number(D) is None:
+        return None
+    route = choose_route({"D": D})
+    if not route.backend.tuning.fuses_elementwise:
+        return None
+    result = route.from_backend(convert(route.backend, route.to_backend(D), n))
+    return array_namespace(D).astype(result, D.dtype, copy=False)
+
+
+def _is_lost(xp: Namespace, value: Array, mirror_image: Array, i: Array, j: Array) -> tuple[Array]:
+    is_wrong = xp.where(i == j, value != 0, value != mirror_image)
+    return (is_wrong & ~(xp.isnan(value) & xp.isnan(mirror_image)),)
+
+
+def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
+    # Counted from the end, the rows have 1, 2, 3… pairs, so the row of a place is a triangular root.
+    later_pairs = (n * (n - 1) >> 1) - 1 - place
+    later_rows = xp.astype((xp.sqrt(8.0 * later_pairs + 1) - 1) * 0.5, xp.int64)
+    i = n - 2 - later_rows
+    return xp.take_along_axis(flat, i * n + place - condensed_offset(i, n), axis=-1)
+
+
+def _gather_condensed(backend: Backend, D: Array, n: int) -> Array:
+    xp = backend.xp
+    (lost,) = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
+    if backend.is_true(xp.any(lost)):
+        _check_nothing_is_lost(xp, D)
+    flat = Lookup(xp.reshape(D, (*D.shape[:-2], n * n)))
+    return backend.elementwise(_condensed_entry, flat, n, Positions(math.comb(n, 2), axis=-1))
+
+
+def _square_entry(xp: Namespace, condensed: Array, n: int, i: Array, j: Array) -> Array:
+    place = xp.where(i == j, 0, condensed_offset(xp.minimum(i, j), n) + xp.maximum(i, j))
+    return xp.astype(xp.where(i == j, 0, xp.take_along_axis(condensed, place, axis=-1)), condensed.dtype)
+
+
+def _gather_square(backend: Backend, D: Array, n: int) -> Array:
+    return backend.elementwise(_square_entry, Lookup(D[..., None, :]), n, Positions(n, axis=-2), Positions(n, axis=-1))
+
+
 def to_condensed(D: Array) -> Array:
     xp, n = array_namespace(D), D.shape[-1]
+    if (condensed := _by_kernel(_gather_condensed, D, n)) is not None:
+        return condensed
     if not is_lazy_array(D):
         _check_nothing_is_lost(xp, D)
     if n >= 2 and is_writeable_array(xp.empty_like(D[..., :0])):
@@ -46,6 +95,8 @@ def to_square(D: Array) -> Array:
     n = (1 + math.isqrt(1 + 8 * size)) // 2
     if math.comb(n, 2) != size:
         raise ValueError(f"D must be square, or hold n(n − 1)/2 values for some n, got shape {tuple(D.shape)}")
+    if (square := _by_kernel(_gather_square, D, n)) is not None:
+        return square
     out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device(D))
     if size and (not is_writeable_array(out) or getattr(D, "requires_grad", False)):
         rows = xp.arange(n, device=device(D))
