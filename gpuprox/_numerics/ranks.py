@@ -9,6 +9,8 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.operands import Lookup
 from gpuprox._types import Array, DType, Namespace, bool_as_uint8, widest_float
 
+MAX_FLOAT32_RANK = 2**23  # up to here, float32 holds every half
+
 
 def run_starts(xp: Namespace, ordered: Array) -> Array:
     """Whether each sorted value differs from the one before it."""
@@ -70,13 +72,15 @@ def _rank_by_search(xp: Namespace, ordered: Array, length: int, values: Array, *
 
 
 def average_ranks(backend: Backend, rows: Array, weights: Array | None = None, dtype: DType = None) -> Array:
-    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN. By default they are the widest float.
+    """Ranks from 1/2, with equal values sharing their mean. NaN stays NaN.
 
     With `weights`, one for each column, a value ranks as if it were repeated that often.
+    The default `dtype` is float32 for float32 rows whose ranks it holds exactly, and otherwise the widest float.
     """
     xp = backend.xp
     if dtype is None:
-        dtype = widest_float(xp, backend.device)
+        fits_float32 = rows.dtype == xp.float32 and weights is None and rows.shape[-1] <= MAX_FLOAT32_RANK
+        dtype = xp.float32 if fits_float32 else widest_float(xp, backend.device)
     if weights is None and backend.tuning.fuses_elementwise:  # one sort and one pass, in place of three sorts
         rows = bool_as_uint8(xp, rows)
         ordered = Lookup(xp.sort(rows, axis=-1, stable=False))

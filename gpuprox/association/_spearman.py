@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpuprox._numerics.blocks import map_fitting_rows
-from gpuprox._numerics.ranks import Sorted, average_ranks
+from gpuprox._numerics.ranks import MAX_FLOAT32_RANK, Sorted, average_ranks
 from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace
@@ -15,7 +15,6 @@ from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, loaded_blocks
 
-_MAX_FLOAT32_RANK = 2**23  # up to here, float32 holds every half
 _RANKING_BYTES_PER_VALUE = 64  # a sort's order, and the bounds of its runs
 _ORDERING_BYTES_PER_VALUE = 25  # an `_Ordering`
 _VALUES_PER_TILE = 2**16  # of pairs that are ranked anew, so that they stay in the cache
@@ -23,7 +22,7 @@ _VALUES_PER_TILE = 2**16  # of pairs that are ranked anew, so that they stay in 
 
 def _ranks(setting: Setting, columns: Columns) -> Columns:
     xp, backend = setting.xp, setting.backend
-    dtype = xp.float32 if columns.row_count <= _MAX_FLOAT32_RANK else setting.widest_float
+    dtype = xp.float32 if columns.row_count <= MAX_FLOAT32_RANK else setting.widest_float
 
     def ranks_of(block: Columns) -> Array:
         rank = partial(average_ranks, backend, dtype=dtype)
@@ -109,7 +108,7 @@ class Spearman(Statistic):
         def prepare(columns: Columns) -> Any:
             return of_ranks.prepare(_ranks(setting, columns))
 
-        rank_bytes = 4 if x.row_count <= _MAX_FLOAT32_RANK else 8
+        rank_bytes = 4 if x.row_count <= MAX_FLOAT32_RANK else 8
         column_bytes = of_ranks.column_bytes + rank_bytes * max(x.values_per_column, y.values_per_column)
         return of_ranks._replace(prepare=prepare, column_bytes=column_bytes)
 
