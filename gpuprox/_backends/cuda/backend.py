@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, cast
@@ -11,7 +12,10 @@ import cupy
 from gpuprox._backends import from_matrix
 from gpuprox._backends.base import Backend, NanWatch, Tuning
 from gpuprox._backends.cuda import loops, lower, namespace, search, tuning
+from gpuprox._backends.cuda.column_products import column_products
 from gpuprox._backends.cuda.device import Device, checked_number
+from gpuprox._backends.cuda.elementwise import column_sums, elementwise
+from gpuprox._backends.cuda.joint_counts import joint_count_sums
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
@@ -43,6 +47,7 @@ class Cuda(Backend):
         self.device = gpu.scope()
         self.index_dtype = namespace.int64
         self.run_loop = partial(loops.run_loop, gpu)
+        self.joint_count_sums = partial(joint_count_sums, gpu)
 
     @property
     def tuning(self) -> Tuning:
@@ -95,6 +100,15 @@ class Cuda(Backend):
         if array.data.ptr % array.itemsize:  # it is misaligned, as packed bytes may be when viewed as words
             return array.view("uint8").copy().view(dtype)
         return array
+
+    def elementwise(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> Any:
+        return elementwise(self.gpu, function, operands, constants)
+
+    def column_sums(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> tuple[Array, ...]:
+        return column_sums(self.gpu, function, operands, constants)
+
+    def column_products(self, x: Array, y: Array) -> Array:
+        return column_products(self.gpu, x, y)
 
 
 @cache

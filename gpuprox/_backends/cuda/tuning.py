@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from gpuprox._backends.base import GPU_TUNING, Tuning
+from gpuprox._backends.cuda.joint_counts import TABLE_SIZES
 
 # Tiles.
 MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend its time on rows that are not there
@@ -29,7 +30,15 @@ _WIDEST_BYTE_ROWS = 2**15  # beyond which sums of products of bytes could overfl
 
 @cache
 def tuning_of(capability: int) -> Tuning:
-    tuning = GPU_TUNING._replace(bytes_per_neighbour=LISTED_PER_NEIGHBOUR * BYTES_PER_LISTED_PAIR)
+    tuning = GPU_TUNING._replace(
+        bytes_per_neighbour=LISTED_PER_NEIGHBOUR * BYTES_PER_LISTED_PAIR,
+        fuses_elementwise=True,
+        has_float32_column_products=True,
+        ranks_by_table=True,
+        max_popcount_cells=25,  # bits cost more with each cell, and a table's atomic additions collide less
+        min_popcount_pairs=2**14,  # fewer leave most of the card idle, since only tables split the samples
+        max_joint_table_cells=max(TABLE_SIZES),
+    )
     if capability < _FIRST_WITH_BYTE_PRODUCTS:
         return tuning
     return tuning._replace(
