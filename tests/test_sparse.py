@@ -115,3 +115,11 @@ def test_a_maximum_whose_term_is_constant_against_zero(fused):
 def test_integers_that_no_float_holds_are_refused():
     with pytest.raises(ValueError, match="cannot hold these integers"):
         gp.pdist(sparse.csr_array(np.array([[2**60], [2**60 + 1]])), "hamming")
+
+
+def test_an_undefined_factor_gives_nan_in_both_orders():
+    measure = gp.Measure("product of roots", term=lambda xp, a, b: xp.sqrt(a) * xp.sqrt(b))
+    x = np.tile([[-1.0, 0, 1], [0, 1, 1], [0, 4, 1], [0, 0, 1]], (10, 1))
+    with np.errstate(invalid="ignore"):
+        answer = np.sqrt(x) @ np.sqrt(x).T
+    np.testing.assert_array_equal(gp.cdist(sparse.csr_array(x), sparse.csr_array(x), measure), answer)

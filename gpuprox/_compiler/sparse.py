@@ -55,7 +55,7 @@ class SparsePrograms:
     whose slow path needs all that either stores. The fast path gives the same bits whichever other columns a kernel
     visits, so a pair's value depends neither on the order of its rows nor on the kernel.
 
-    Unless the kernel `visits_all_of_x`, that is, each column that x stores, maxima and NaN terms need more fallbacks.
+    Unless the kernel `visits_all_of_x`, that is, each column that x stores, maxima need more fallbacks.
     """
 
     def __init__(self, program: Program, visits_all_of_x: bool = True) -> None:
@@ -131,9 +131,8 @@ class SparsePrograms:
         y_alone = at_zero(term, X)
         if "y" in rows_read(x_alone) or "x" in rows_read(y_alone):
             raise _CannotSplitError
-        if not self._visits_all_of_x:
-            self._watch_against_zero(term)
-            self._watch_against_zero(mirrored(term))
+        self._watch_against_zero(term)
+        self._watch_against_zero(mirrored(term))
         if reduction.op == "max":
             largest = self._with_unvisited(Symbol(reduction), y_alone, Y)
             return largest if self._visits_all_of_x else self._with_unvisited(largest, x_alone, X)
