@@ -73,8 +73,9 @@ def as_lazy_array(value: Any, shape: tuple[int, ...], dtype: str, like: Any) -> 
 
 
 def limits_per_task(limits: Limits, tasks: int) -> Limits:
-    """Dask runs tasks side by side, so each takes its share of the cores."""
-    return limits._replace(threads=limits.threads or max(1, usable_cores() // tasks), progress=False)
+    """Dask runs tasks side by side, so each takes its share of the cores, and no more than `memory` of a GPU."""
+    threads = limits.threads or max(1, usable_cores() // tasks)
+    return limits._replace(threads=threads, progress=False, is_memory_given=True)
 
 
 def _block_summary(summarize: Callable[..., Any], device: str | None, block: Array) -> Any:
