@@ -148,6 +148,26 @@ def test_shared_memory_race(each_device, c_type):
     assert (run(reverse.replace("BARRIER", "__syncthreads()"), values, threads=64) == values[::-1]).all()
 
 
+def test_an_asynchronous_copy_arrives_only_when_it_is_waited_for(cupy):
+    copy = """
+        __shared__ float tile[1];
+        unsigned offset = __cvta_generic_to_shared(tile);
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(offset), "l"(x));
+        asm volatile("cp.async.commit_group; cp.async.wait_group GROUPS_LEFT;" ::: "memory");
+        x[1] = tile[0];"""
+    assert run(copy.replace("GROUPS_LEFT", "0"), [7, 0])[1] == 7
+    assert np.isnan(run(copy.replace("GROUPS_LEFT", "1"), [7, 0])[1])
+
+
+def test_tensor_cores_need_a_whole_warp(each_device):
+    product = """asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%2}, {%0, %1};"
+                              : "+r"(x[2 * t]), "+r"(x[2 * t + 1]) : "r"(0x01010101 * (t / 4)));"""
+    rows = np.repeat(np.arange(8)[:, None], 16, axis=1)
+    assert (run(product, np.zeros((8, 8)), "int32", threads=32) == rows @ rows.T).all()
+    with faults("needs the whole warp"):
+        run(product, np.zeros(64), "int32", threads=31)
+
+
 def test_reversed_device_exposes_a_missing_barrier(cupy):
     broadcast = "if (t == 0) x[0] = 7; BARRIER; if (t > 0) x[t] = x[0];"
 
