@@ -25,15 +25,20 @@ def launched(gpu, monkeypatch):
     return sources
 
 
-def check_compiles(sources, doubles=True):
+def compiled(source, card):
+    """The assembler's report, and the PTX."""
     nvrtc, options = require("cupy_backends.cuda.libs.nvrtc"), require("gpuprox._backends.cuda.device").COMPILER_OPTIONS
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    nvrtc.compileProgram(program, [*options, f"-arch={card}", "--ptxas-options=-v", "--no-cache"])
+    return nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
+
+
+def check_compiles(sources, doubles=True):
     assert sources
     for source in sources:
         for card in ("sm_80", "sm_90"):
-            program = nvrtc.createProgram(source, "kernel.cu", [], [])
-            nvrtc.compileProgram(program, [*options, f"-arch={card}", "--ptxas-options=-v", "--no-cache"])
-            assert set(re.findall(r"(\d+) bytes spill", nvrtc.getProgramLog(program))) == {"0"}
-            ptx = nvrtc.getPTX(program).decode()
+            report, ptx = compiled(source, card)
+            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
             assert doubles or not re.search(r"\.f64", ptx)
             assert not re.search(r"\bmul\.f(32|64)\b", ptx), "with no rounding mode, it may be fused with an addition"
 
@@ -62,6 +67,19 @@ def test_every_measure_compiles(gpu, launched, name, real, rng):
 def test_other_kernels_compile(gpu, launched, call, real, rng):
     call(gpu.asarray(sample(rng, "cosine", 5, real=real)))
     check_compiles(launched, doubles=real == "float64")
+
+
+@pytest.mark.parametrize("width", [128, 772])
+@pytest.mark.parametrize("name", ["euclidean", "cityblock"])
+def test_the_large_tile_fits_twice_and_moves_vectors(gpu, gpu_tuning, launched, name, width, rng):
+    gpu_tuning(LARGE_TILES_PER_MULTIPROCESSOR=0)
+    gpu.cdist(rng.random((68, width), "float32"), None, name)
+    (source,) = launched
+    report, ptx = compiled(source, "sm_90")
+    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    assert "cp.async.cg" in ptx
+    assert ptx.count("ld.shared.v4") == 16 and ptx.count("st.global.cs.v4") == 32
 
 
 def test_statistics_compile(gpu, launched, rng):
@@ -124,3 +142,13 @@ for name in ("nvrtc", "cublas", "cusolver", "cusparse", "cufft"):
     print(load_nvidia_dynamic_lib(name).abs_path)"""
     paths = run_python("-c", script).stdout.split()
     assert len(paths) == 5 and all(Path(path).is_relative_to(sys.prefix) for path in paths)
+
+
+@pytest.mark.parametrize("p", [0.05, 0.9, 1.1, 2.7, 7.9, 9.3, -1.3])
+def test_powers_in_terms_are_accurate_at_every_size(gpu, p, rng):
+    power = gp.Measure("power", term=lambda xp, a, b, *, p: a**p + b, parameters={"p": 1})
+    special = [0, 1, -2, np.inf, np.nan, 1e-42, 3e38, -1e-42, -np.inf]
+    bases = np.float32([*special, *2 ** rng.uniform(-126, 127, 2000), *rng.uniform(0.5, 2, 2000)])[:, None]
+    with np.errstate(all="ignore"):
+        answer = np.float32(bases.astype(float) ** float(np.float32(p)))
+    np.testing.assert_allclose(gpu.cdist(bases, np.float32([[0]]), power, p=p), answer, rtol=2e-6, atol=2e-38)

@@ -37,10 +37,12 @@ template <int N, class T> __device__ inline void load_vector(T *to, const T *fro
   for (int k = 0; k < N; k++) to[k] = vector.values[k];
 }
 
-template <int N, class T> __device__ inline void store_vector(T *to, const T *from, int step) {
-  Vector<T, N> vector;
-  for (int k = 0; k < N; k++) vector.values[k] = from[k * step];
-  *(Vector<T, N> *)to = vector;
+// Values that lie `step` apart, as one store. A result is not read again, so it is the first to leave the cache.
+__device__ inline void store_vector(float *to, const float *from, int step) {
+  __stcs((float4 *)to, float4{from[0], from[step], from[2 * step], from[3 * step]});
+}
+__device__ inline void store_vector(double *to, const double *from, int step) {
+  __stcs((double2 *)to, double2{from[0], from[step]});
 }
 
 // From global to shared memory. From sm_80 the thread goes on meanwhile, and waits for its copies by groups.
@@ -68,6 +70,33 @@ template <int GROUPS_LEFT> __device__ inline void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT) : "memory");
 #endif
+}
+"""
+
+# For float32 terms, where CUDA's own functions would take most of the time. Their errors are well within the tolerance.
+QUICK_FUNCTIONS = ("sqrt", "pow")
+QUICK_SOURCE = r"""
+// Within one unit of the last place, with no branch.
+__device__ inline float quick_sqrt(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __noinline__ float any_pow(float base, float p) { return base == 0 && p > 0 ? 0 : powf(base, p); }
+
+// Within 2e-6. The base is taken as m · 2^e with m near 1, where the hardware's logarithm is within 2^−22. The whole
+// part of p · e is split off exactly, and added to the bits of the result's exponent.
+__device__ inline float quick_pow(float base, float p) {
+  const unsigned ROOT_OF_HALF = 0x3f3504f3;
+  const float SHIFT = 12582912;  // 1.5 · 2^23: adding it leaves a whole number in the lowest bits
+  int e = int(__float_as_uint(base) - ROOT_OF_HALF) >> 23;
+  float m = __uint_as_float(__float_as_uint(base) - (unsigned(e) << 23));
+  float shifted = fmaf(p, e, SHIFT), whole = shifted - SHIFT, log_m, rest;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log_m) : "f"(m));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(rest) : "f"(fmaf(p, log_m, fmaf(p, e, -whole))));
+  float power = __uint_as_float(__float_as_uint(rest) + (__float_as_uint(shifted) << 23));
+  bool is_in_range = fabsf(p) <= 8 && fabsf(e) <= 100 && fabsf(whole) <= 100;
+  return is_in_range ? power : any_pow(base, p);
 }
 """
 
@@ -107,6 +136,7 @@ address_of = Call("(long long)", "int64")
 row_at = Call("row_at", "int64")
 count_in_block = Call("__syncthreads_count", "int32")
 end_group_of_copies = Call("end_group_of_copies")
+store_vector = Call("store_vector")
 load_matrices = Call("load_matrices")
 multiply_bytes = Call("multiply_bytes")
 
@@ -120,10 +150,6 @@ def shared_at(dtype: str) -> Call:
 
 def load_vector(count: int) -> Call:
     return Call(f"load_vector<{count}>")
-
-
-def store_vector(count: int) -> Call:
-    return Call(f"store_vector<{count}>")
 
 
 def start_copy(count: int) -> Call:

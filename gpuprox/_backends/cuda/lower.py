@@ -118,6 +118,7 @@ class PairWriter:
             f"typedef {C_TYPES[program.result_dtype]} result_t;",
             arguments.declaration(program),
             intrinsics.SOURCE,
+            intrinsics.QUICK_SOURCE,
             _SHARED_FUNCTIONS,
         ]
 
@@ -171,6 +172,8 @@ class PairWriter:
         c_type = "bool" if n.is_boolean else "compute_t"
         if n.op in _EXPRESSIONS:
             return self.define(c_type, _EXPRESSIONS[n.op].format(*values))
+        if n.op in intrinsics.QUICK_FUNCTIONS and n.per_column and self.program.compute_dtype == "float32":
+            return self.define(c_type, f"quick_{n.op}({', '.join(values)})")
         return self.define(c_type, f"{_FUNCTIONS[n.op]}{self.suffix}({', '.join(values)})")
 
     def _repair(self, n: Node, known: Known, has_slow_paths: bool) -> str:

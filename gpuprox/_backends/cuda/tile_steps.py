@@ -12,7 +12,7 @@ import numpy as np
 from cupyx import jit
 
 from gpuprox._backends.cuda import intrinsics
-from gpuprox._backends.cuda.intrinsics import address_of, end_group_of_copies, first_bit, latest, row_at
+from gpuprox._backends.cuda.intrinsics import address_of, end_group_of_copies, first_bit, latest, row_at, store_vector
 from gpuprox._backends.cuda.stores import Store, store_if_within, store_in_matrix
 from gpuprox._backends.cuda.tiling import Side, Tile
 from gpuprox._backends.cuda.transpile import (
@@ -189,7 +189,6 @@ def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
     store = device_function(store_function)
     whole_pair = Call("whole_pair", dtype)
     value_type = np.dtype(dtype).type
-    store_across, store_down = intrinsics.store_vector(tile.y.run), intrinsics.store_vector(tile.x.run)
 
     @device_rawkernel
     def store_cell(o: Any, batch: Any, top: Any, left: Any, down: Any, across: Any, cell: Any, value: Any) -> None:
@@ -227,14 +226,14 @@ def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
             i = top + x.place(down, cell // tile.y.cells)
             j = left + y.place(across, cell % tile.y.cells)
             if i < o.x_count and j < o.y_count:
-                store_across(matrix + (i * o.y_count + j), values + cell, 1)
+                store_vector(matrix + (i * o.y_count + j), values + cell, 1)
         if o.mirrors != 0:
             for r in unrolled(0, tile.x.cells, tile.x.run):
                 for c in unrolled(tile.y.cells):
                     i = top + x.place(down, r)
                     j = left + y.place(across, c)
                     if i < o.x_count and j < o.y_count:
-                        store_down(matrix + (j * o.y_count + i), values + (r * tile.y.cells + c), tile.y.cells)
+                        store_vector(matrix + (j * o.y_count + i), values + (r * tile.y.cells + c), tile.y.cells)
 
     def list_within(o: Any, batch: Any, top: Any, left: Any, down: Any, across: Any, values: Any, skipped: Any) -> None:
         within = np.uint64(0)

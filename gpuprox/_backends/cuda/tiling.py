@@ -88,10 +88,20 @@ def _vector_run(program: Program, stores_vectors: bool) -> int:
     return VECTOR_BYTES // np.dtype(program.result_dtype).itemsize if stores_vectors else 1
 
 
+def _registers_per_pair(program: Program) -> int:
+    registers_per_total = 1 if program.counts_bits else np.dtype(program.compute_dtype).itemsize // 4
+    return max(1, len(program.reductions)) * registers_per_total
+
+
+def _square_tile(program: Program, side: Side) -> Tile:
+    """While one block waits at a barrier or stores its results, a second keeps the multiprocessor busy."""
+    fits_twice = _registers_per_pair(program) <= 2 and program.term_cost <= tuning.MAX_TWO_BLOCK_COST
+    return Tile(side, side, program.storage_dtype, _columns(program, _STEP_BYTES), blocks=2 if fits_twice else 1)
+
+
 def _largest_side(program: Program) -> int:
     """The side of a thread's own square of pairs: the largest whose totals and terms leave registers to spare."""
-    registers_per_total = 1 if program.counts_bits else np.dtype(program.compute_dtype).itemsize // 4
-    registers_per_pair = max(1, len(program.reductions)) * registers_per_total
+    registers_per_pair = _registers_per_pair(program)
     has_narrow_words = np.dtype(program.storage_dtype).itemsize == 4
     if registers_per_pair == 1 and has_narrow_words and 0 < program.term_cost <= tuning.MAX_LARGE_TILE_COST:
         return 8
@@ -105,19 +115,17 @@ def _thin_cells(program: Program, rows: int) -> int:
 
 def plain_tile(program: Program, n: int, m: int, batches: int, multiprocessors: int, stores_vectors: bool) -> Tile:
     """The tile for n rows of x against m of y."""
-    dtype = program.storage_dtype
     if min(n, m) <= tuning.MAX_THIN_ROWS and max(n, m) >= tuning.MIN_THIN_LENGTH:
         few, many = Side(1, _thin_cells(program, min(n, m))), Side(_THIN_THREADS, 1)
         sides = (few, many) if n < m else (many, few)
-        return Tile(*sides, dtype, _columns(program, _STREAMING_STEP_BYTES))
+        return Tile(*sides, program.storage_dtype, _columns(program, _STREAMING_STEP_BYTES))
 
     cells = _largest_side(program)
-    large = Side(_THREADS_ACROSS, cells, min(cells, _vector_run(program, stores_vectors)))
+    large = Side(_THREADS_ACROSS, cells, _vector_run(program, stores_vectors and cells >= 4))
     large_tiles = batches * -(-n // large.rows) * -(-m // large.rows)
     if large_tiles >= tuning.LARGE_TILES_PER_MULTIPROCESSOR * multiprocessors and 2 * min(n, m) > large.rows:
-        return Tile(large, large, dtype, _columns(program, _STEP_BYTES), blocks=2 if cells == 8 else 1)
-    small = Side(_THREADS_ACROSS, min(cells, 4))
-    return Tile(small, small, dtype, _columns(program, _STEP_BYTES))
+        return _square_tile(program, large)
+    return _square_tile(program, Side(_THREADS_ACROSS, min(cells, 4)))
 
 
 def paired_tile(program: Program) -> Tile:

@@ -12,6 +12,7 @@ MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend it
 MIN_THIN_LENGTH = 2048  # rows on the other side, below which any tile takes no longer than its launch
 LARGE_TILES_PER_MULTIPROCESSOR = 2  # with fewer, smaller tiles keep more of the card busy
 MAX_LARGE_TILE_COST = 6  # instructions a term, beyond which a large tile has no registers to spare
+MAX_TWO_BLOCK_COST = 20  # instructions a term, beyond which a block needs more than half of the registers
 MIN_PAIRED_TILE_BYTES = 64  # in a row. Threads that each read a shorter one use whole sectors of memory anyway
 TILES_PER_GROUP = 16  # tiles of x that go over y together, so that the L2 cache holds what they read
 MIN_MIRRORED_COST = 64  # instructions a pair, below which scattered stores cost more than measuring it again
