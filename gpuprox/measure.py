@@ -81,6 +81,8 @@ class Measure:
     itself even if all its values are missing."""
     to_euclidean: Hook | None = None
     """For a measure that rises with the Euclidean distance of prepared rows, that distance from the measure."""
+    is_cosine: bool = False
+    """Whether it is the cosine of its prepared rows, which have length 1. Its similarity is then 1 − distance."""
 
     aliases: tuple[str, ...] = ()
     formula: str = ""

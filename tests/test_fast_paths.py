@@ -130,3 +130,31 @@ def test_each_way_to_count_joint_labels(path, levels, columns, rng, spy):
     x, counts = rng.integers(0, levels, (300, columns)), spy(counting, path)
     close(gp.mutual_information(x, base=np.e), by_loop(x, x))
     assert (columns, columns) in [count.result.shape for count in counts]
+
+
+@pytest.mark.filterwarnings("ignore:.*is NaN for rows")
+@pytest.mark.parametrize("trouble", ["kinds in turn", "sentinel", "undefined rows"])
+def test_screening_prunes_despite(screened, trouble, rng):
+    x, y = (rng.normal(size=(n, 30)).astype("float32") for n in (64, 9001))
+    if trouble == "kinds in turn":
+        for rows in (x, y):
+            rows[:, :8] += 9 * np.eye(8)[np.arange(len(rows)) % 8]
+    elif trouble == "sentinel":
+        y[0, 0] = -99999
+    else:
+        x[::9], y[::9] = np.nan, np.nan
+    same(gp.knn(x, y, k=2), by_sorting(gp.cdist(x, y), 2))
+    assert len(surviving_shares(screened)) == len(screened) == 4
+
+
+def test_screening_assumes_nothing_of_a_users_similarity(screened, rng):
+    measure = gp.Measure(
+        "closeness",
+        term=lambda xp, a, b: (a - b) ** 2,
+        finish=lambda xp, total: xp.sqrt(total),
+        similarity=lambda xp, total: 1 / (1 + xp.sqrt(total)),
+        to_euclidean=lambda distance: distance,
+    )
+    x, y = (rng.normal(size=(n, 12)) for n in (60, 5000))
+    found = gp.radius_neighbors(x, y, measure, min_similarity=0.25)
+    assert len(found.indices) == (distance.cdist(x, y) <= 3).sum() > 0

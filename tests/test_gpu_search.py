@@ -45,13 +45,36 @@ def test_rounds_with_many_ties_batches_and_self_joins(gpu, gpu_tuning, rounds, m
     assert rounds and all(call.result[0] <= call.arguments[2] for call in rounds), "a list overflowed"
 
 
-def test_a_round_that_finds_too_many_is_taken_from_the_matrix(gpu, rounds, rng):
-    """Sparse rows are taken in their order, here from far to near."""
-    sparse = require("cupyx.scipy.sparse")
-    x, y = np.float32(rng.random((9, 2))), np.float32(np.linspace(900, 1, 900)[:, None] * [1, 0])
-    found = gp.knn(*(sparse.csr_matrix(gpu.asarray(rows)) for rows in (x, y)), "cityblock", k=2)
-    assert (found.indices.get() == [899, 898]).all()
+def test_a_round_that_finds_too_many_is_taken_from_the_matrix(gpu, rounds, monkeypatch, rng):
+    monkeypatch.setattr("gpuprox._backends.cuda.search._spread_order", lambda job: gpu.asarray(np.arange(job.y_count)))
+    x, far_to_near = rng.random((9, 1)), np.linspace(900, 1, 900)[:, None]
+    assert (gpu.knn(x, far_to_near, "cityblock", k=2).indices == [899, 898]).all()
     assert any(call.result[0] > call.arguments[2] for call in rounds)
+
+
+def test_sparse_rows_from_far_to_near_overflow_no_list(gpu, rounds, rng):
+    sparse = require("cupyx.scipy.sparse")
+    x, y = np.float32(rng.random((9, 2))), np.float32(np.linspace(1900, 1, 1900)[:, None] * [1, 0])
+    found = gp.knn(*(sparse.csr_matrix(gpu.asarray(rows)) for rows in (x, y)), "cityblock", k=2)
+    assert (found.indices.get() == [1899, 1898]).all()
+    assert rounds and all(call.result[0] <= call.arguments[2] for call in rounds)
+
+
+def test_a_radius_that_finds_too_many_stops_counting(gpu, spy, monkeypatch):
+    monkeypatch.setattr(searches, "_BYTES_PER_FOUND_PAIR", 2**23)
+    listed = spy(require("gpuprox._backends.cuda.search"), "_list_pairs")
+    with pytest.raises(MemoryError, match="max_neighbors"):
+        gpu.radius_neighbors(np.ones((2000, 1), "float32"), radius=1)
+    assert listed[0].result[0] < 2000**2 / 2 or not require("gpusim").installed()  # a card takes many tiles at once
+
+
+def test_similar_pairs_are_not_measured_twice(gpu, simulator, rng):
+    x, reads = gpu.asarray(rng.random((128, 64), "float32")), []
+    for least in (0.99, 0.01):
+        before = simulator.counts()
+        gp.radius_neighbors(x, None, "tanimoto", min_similarity=least, max_neighbors=1)
+        reads.append((simulator.counts() - before).global_reads)
+    assert reads[1] < 2 * reads[0]
 
 
 @pytest.mark.second_gpu

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from backends import require
 from references import close
 from scipy.spatial import distance
 from test_fast_paths import awkward
@@ -23,6 +24,9 @@ def rows_of(rng, kind, n, width):
     elif kind == "near copies":  # at every distance, on both sides of the one that slices settle
         rows = rng.normal(size=(n, width))
         rows[1::2] = rows[: n - 1 : 2] + np.geomspace(1e-6, 3, n // 2)[:, None] * rows[1::2]
+    elif kind == "sentinels":
+        rows = rng.normal(10, 1, (n, width))
+        rows[0, 0], rows[15] = -99999, np.nan
     elif kind == "spiky":
         rows = rng.standard_t(1.5, (n, width))
     elif kind == "aligned errors":  # the slices that are left out are as large as can be, and all of one sign
@@ -75,7 +79,9 @@ def test_ragged_halves_agree_with_the_whole(gpu, sliced, n, width, kind, rng):
     assert len(sliced) == 4
 
 
-@pytest.mark.parametrize(("kind", "least_share"), [("normal", 0.99), ("distant", 0.99), ("tight clusters", 0.6)])
+@pytest.mark.parametrize(
+    ("kind", "least_share"), [("normal", 0.99), ("distant", 0.99), ("sentinels", 0.96), ("tight clusters", 0.6)]
+)
 def test_slices_settle_most_pairs(gpu, sliced, spy, kind, least_share, rng):
     from gpuprox._backends.cuda.backend import Cuda
 
@@ -101,3 +107,27 @@ def test_a_kept_reference_is_sliced_once(gpu, sliced, rng):
     reference = gp.Reference(rows)
     assert (reference.cdist(rows + 1) == reference.cdist(rows + 1)).all()
     assert sliced[0].result[1] is sliced[1].result[1]
+
+
+def test_a_kept_reference_serves_another_stream_at_once(gpu, sliced, rng):
+    cupy, rows = require("cupy"), gpu.asarray(rows_of(rng, "normal", 130, 64))
+    reference, matrices = gp.Reference(rows, "cosine"), []
+    for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]:
+        with stream:
+            matrices.append(reference.cdist(rows))
+    cupy.cuda.Device().synchronize()
+    assert (matrices[0] == matrices[1]).all() and len(sliced) == 2
+
+
+def test_a_users_function_of_the_squared_distance(gpu, sliced, rng):
+    measure = gp.Measure(
+        "bounded",
+        term=lambda xp, a, b: (a - b) ** 2,
+        finish=lambda xp, total: total / (100 + total),
+        similarity=lambda xp, total: 1 / (1 + xp.sqrt(total)),
+    )
+    rows = rows_of(rng, "near copies", 130, 64)
+    squares = distance.cdist(rows, rows, "sqeuclidean")
+    np.testing.assert_allclose(gpu.cdist(rows, None, measure), squares / (100 + squares), rtol=1e-5)
+    np.testing.assert_allclose(gpu.similarity(rows, None, measure), 1 / (1 + squares**0.5), rtol=1e-5)
+    assert len(sliced) == 2

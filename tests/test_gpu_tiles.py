@@ -13,7 +13,7 @@ import gpuprox as gp
 @pytest.fixture
 def tiles(gpu, spy):
     """The tiles that a test has launched since it last asked, as (rows of x, rows of y, values in a store)."""
-    calls = spy(require("gpuprox._backends.cuda.tiles"), "all_tiles")
+    calls = spy(require("gpuprox._backends.cuda.tiles"), "plain_kernel")
 
     def taken():
         shapes = {(tile.x.rows, tile.y.rows, tile.y.run) for _, tile, *_ in (call.arguments for call in calls)}
@@ -77,3 +77,13 @@ def test_groups_of_tiles_and_several_launches_take_each_pair_once(gpu, gpu_tunin
     matrix = gpu.cdist(x, y)
     close(matrix, distance.cdist(x, y), "float32")
     same(gpu.radius_neighbors(x, y, radius=0.25), within(matrix, matrix <= 0.25))
+
+
+@pytest.mark.parametrize("large_tiles", [0, 2])
+def test_a_mirrored_matrix_is_symmetric_even_where_rounding_is_not(gpu, gpu_tuning, large_tiles, rng):
+    gpu_tuning(LARGE_TILES_PER_MULTIPROCESSOR=large_tiles)
+    term = lambda xp, a, b: (a - b) * xp.log(a / b)  # noqa: E731
+    rows = 0.1 + rng.random((68, 8), "float32")
+    matrix = gpu.cdist(rows, None, gp.Measure("jeffreys", term, axioms=frozenset({"symmetric"})))
+    upper = np.triu(gpu.cdist(rows, rows.copy(), gp.Measure("jeffreys", term)))
+    assert (matrix == upper + upper.T).all()

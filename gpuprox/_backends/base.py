@@ -42,6 +42,8 @@ class Tuning(NamedTuple):
     """The widths for which products of 8-bit slices speed up a float32 matrix."""
     min_sliced_terms: float = 0
     """The least work, as pairs times columns, for which they do."""
+    min_sliced_rows: int = 0
+    """The fewest rows on each side for which they do."""
     max_kernel_product_width: int = 0
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
     max_kernel_projection_axes: int = 0
@@ -177,6 +179,10 @@ class Backend(Protocol):
     def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
         """Within this, arrays are made on the backend's device, and all work keeps to `threads`."""
         return nullcontext()
+
+    def wait(self) -> None:
+        """Until the work that this thread has queued is done."""
+        return
 
     def for_each(self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
         """Call a function on each item, side by side if the backend has threads."""

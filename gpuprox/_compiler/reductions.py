@@ -5,7 +5,6 @@ A `Fold` is a declaration that every backend can run. The others are native: eac
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -60,17 +59,16 @@ class PairCounter:
         self._raised_limit = raised_limit
         self._counts: list[int] = []  # several threads may append
 
-    @property
-    def room(self) -> float:
-        """How many more pairs could be added at most."""
-        return math.inf if self._raised_limit else self.limit - sum(self._counts)
-
-    def check(self, count: int) -> None:
-        total = sum(self._counts) + count
-        if total > self.limit and (raised_limit := self._raised_limit):
+    def room_for(self, count: int) -> float:
+        """How many more pairs may be added, once the limit has been raised if these need it."""
+        found = sum(self._counts)
+        if found + count > self.limit and (raised_limit := self._raised_limit):
             self.limit = raised_limit()
             self._raised_limit = None
-        if total > self.limit:
+        return self.limit - found
+
+    def check(self, count: int) -> None:
+        if count > self.room_for(count):
             raise MemoryError(
                 f"the search finds more than {self.limit:,.0f} pairs, which would not fit in memory: "
                 "pass max_neighbors, tighten the threshold, or search fewer rows at a time"
@@ -113,6 +111,7 @@ class Within(Reduction[Pairs]):
 
     bounds: Array
     counter: PairCounter
+    expected: int = 0  # how many pairs to make room for at first, if the caller has set the memory aside
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Limits(NamedTuple):
     threads: int | None = None
     progress: bool = False
     on_progress: Callable[[int], Any] | None = None
-    is_memory_given: bool = False  # by the caller, rather than by default
+    is_memory_given: bool = False  # if not, a GPU may size a workspace from its free memory instead
 
     def bytes_for(self, share: float) -> float:
         return self.memory * share

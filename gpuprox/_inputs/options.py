@@ -15,7 +15,7 @@ from gpuprox.measure import Measure, call_hook, keywords_of
 
 NanPolicy = Literal["propagate", "omit", "raise"]
 NAN_POLICIES = ("propagate", "omit", "raise")
-_STREAMING_MEMORY = 2**31  # on the card, where it holds blocks of the data too
+_STREAMING_LIMITS = Limits(2**31, is_memory_given=True)  # on the card, where it holds blocks of the data too
 
 
 class Resources(TypedDict, total=False):
@@ -141,5 +141,5 @@ def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
         nan_policy=_nan_policy(measure, given.get("nan_policy")),
         dtype=_float_name(given.get("dtype")),
         device=device,
-        limits=read_limits(given, Limits() if device in (None, "cpu") else Limits(_STREAMING_MEMORY)),
+        limits=read_limits(given, Limits() if device in (None, "cpu") else _STREAMING_LIMITS),
     )

@@ -48,6 +48,7 @@ cosine = Measure(
     accepts=_WITH_BITS,
     undefined="are all zero",
     to_euclidean=lambda distance: (2 * distance) ** 0.5,
+    is_cosine=True,
     formula="1 − a·b / (‖a‖ ‖b‖)",
     bounds=(0, 2),
     axioms=SEMIMETRIC,

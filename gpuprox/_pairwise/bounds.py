@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuprox._backends.job import Job
 from gpuprox._pairwise.comparison import Comparison
+from gpuprox._pairwise.index import Index
 from gpuprox._types import Array
 
 SLACK = 1e-4  # relative: for the rounding of sums, and of the exact distances themselves
@@ -16,7 +17,7 @@ _SMALLEST_TRUSTED = 1e-36  # a distance below this may have underflowed
 class EuclideanBound(NamedTuple):
     to_euclidean: Callable[[Array], Array]
     max_distance: float  # no pair beyond this is wanted
-    search_index: dict[Any, Any] | None  # where to keep what is built for y, if y is kept
+    built: Index  # from y
 
     def reach(self, distances: Array) -> Array:
         """The Euclidean distances beyond which a pair is surely farther than these, or than is wanted."""
@@ -25,8 +26,7 @@ class EuclideanBound(NamedTuple):
 
 
 def euclidean_bound(comparison: Comparison, job: Job, max_distance: float) -> EuclideanBound | None:
-    fit, reference = comparison.fit, comparison.reference
+    fit = comparison.fit
     if not (fit.measure.to_euclidean and fit.has_plain_rows) or fit.column_operands is not None or job.batch_shape:
         return None
-    index = reference.search_index if job.y is reference.rows else None
-    return EuclideanBound(fit.measure.to_euclidean, max_distance, index)
+    return EuclideanBound(fit.measure.to_euclidean, max_distance, comparison.index_of(job))

@@ -10,6 +10,7 @@ from gpuprox._compiler.compose import Dtypes
 from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import Request
 from gpuprox._pairwise.fitting import Fit, fit_measure
+from gpuprox._pairwise.index import Index
 from gpuprox._pairwise.preparation import integer_origin, to_storage
 
 
@@ -35,10 +36,12 @@ class FittedReference:
             self.array = to_storage(request, route, dtypes, data.array)
             self.fit = fit or fit_measure(request, route, dtypes, self.array, data.schema, summary)
             self.integer_origin = integer_origin(self.fit, self.array, data)
+            if is_kept:
+                route.backend.wait()  # the next call may be on another stream
         self.argument = data.argument
         self.rows: Rows | None = None  # prepared, unless they are read in blocks
         self.cannot_underflow = False  # until that is known
-        self.search_index: dict[Any, Any] | None = {} if is_kept else None
+        self.index = Index(route.backend, is_kept)
 
 
 class ReferenceCache:

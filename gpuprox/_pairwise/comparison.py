@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpuprox._compiler.compose import MeasurePrograms
 from gpuprox._compiler.program import Program
 from gpuprox._inputs.limits import Limits, Share, progress_bar
 from gpuprox._pairwise.cache import FittedReference
+from gpuprox._pairwise.index import Index
 from gpuprox._pairwise.preparation import Preparer, SparsePreparer
 from gpuprox._ranges import Block, blocks_of, blocks_or_empty
 from gpuprox._types import Array
@@ -179,9 +181,11 @@ class Comparison:
         return self._preparer.prepare(self.route.upload(array), argument, first_row)
 
     def reference_rows(self) -> Rows:
-        if self.reference.rows is None:
-            self.reference.rows = self.prepare(self.y, self.reference.argument, self.y_offset)
-        return self.reference.rows
+        reference = self.reference
+        if reference.rows is None:
+            prepare = partial(self.prepare, self.y, reference.argument, self.y_offset)
+            reference.rows = reference.index.get("rows", prepare)
+        return reference.rows
 
     def _read_in_blocks(self, array: Array, argument: str, offset: int) -> Iterator[tuple[int, Rows]]:
         blocks = self.input_blocks(array)
@@ -224,6 +228,10 @@ class Comparison:
                 smallest = float(np.finfo(program.compute_dtype).tiny)
                 job = job._replace(scalars={**job.scalars, "underflow_from": smallest})
             yield BlockPair(job, x_start, y_start)
+
+    def index_of(self, job: Job) -> Index:
+        """Only what is built for the whole of the reference can be kept."""
+        return self.reference.index if job.y is self.reference.rows else Index(self.backend, is_kept=False)
 
     def _cannot_underflow(self, x: Rows, y: Rows) -> bool:
         fit, reference = self.fit, self.reference

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from gpuprox._backends.base import Backend
 from gpuprox._compiler.graph import X
 from gpuprox._compiler.over import Over
-from gpuprox._compiler.trace import Symbol, Symbolic
+from gpuprox._compiler.trace import Symbol, Symbolic, leaf
 from gpuprox._pairwise.bounds import SLACK
-from gpuprox._types import Array
+from gpuprox._types import Array, Namespace, dtype_name
 
 BASE = 256  # each slice counts for this many times less than the one before
 LARGEST_LEVEL = 127
@@ -19,20 +21,39 @@ _SMALLEST_SIZE = 1e-15  # of a row. Its square is still a normal float32
 
 
 def sample_of(rows: Array) -> Array:
-    """Enough rows to find a centre from."""
-    return rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    """At most `_SAMPLED_ROWS`, evenly spaced."""
+    return rows[:: -(-len(rows) // _SAMPLED_ROWS)]
+
+
+def _median_of_three(xp: Namespace, a: Array, b: Array, c: Array) -> Array:
+    return xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+
+
+def _share_of_median(xp: Namespace, share: float, *nine: Array) -> tuple[Array]:
+    finite = [xp.where(xp.abs(values) < math.inf, values, 0) for values in nine]
+    medians = [_median_of_three(xp, *finite[start : start + 3]) for start in (0, 3, 6)]
+    return (share * _median_of_three(xp, *medians),)
+
+
+def centre_of(backend: Backend, rows: Array) -> Array:
+    """A point among the rows, which a few wild or missing values cannot move: the mean of some medians of nine."""
+    sample = sample_of(rows)
+    count = len(sample) // 9
+    (centre,) = backend.column_sums(_share_of_median, 1 / count, *(sample[k * count :][:count] for k in range(9)))
+    return backend.contiguous(centre, dtype_name(rows))
 
 
 class Quantized:
     """The traced copy of a row: (row − centre) · zoom is about scale · levels, where `levels` lie within ±127.
 
     The levels are exactly the sum of slice s / 256^s. For a row with NaN or infinity, they and all else are NaN.
+    The centre is the job's column operand.
     """
 
-    def __init__(self, xp: Symbolic, centre: Symbol, zoom: Any, slice_count: int) -> None:
+    def __init__(self, xp: Symbolic, zoom: Any, slice_count: int) -> None:
         self.xp = xp
         self.over = Over(xp)
-        row = (Symbol(X) - centre) * zoom
+        row = (Symbol(X) - leaf("column", 0)) * zoom
         steps_per_level = BASE ** (slice_count - 1)
         self.scale = xp.maximum(self.over.max(abs(row)), _SMALLEST_SIZE) * (1 / LARGEST_LEVEL)
         unrounded = row * (steps_per_level / self.scale)

@@ -18,8 +18,8 @@ from gpuprox._compiler.program import Program
 from gpuprox._compiler.trace import Symbolic, leaf
 from gpuprox._inputs.limits import Limits
 from gpuprox._pairwise.bounds import SLACK
-from gpuprox._pairwise.quantizer import LARGEST_LEVEL, LARGEST_SQUARED_NORM, Quantized, sample_of
-from gpuprox._types import Array, Namespace, dtype_name
+from gpuprox._pairwise.quantizer import LARGEST_LEVEL, LARGEST_SQUARED_NORM, Quantized, centre_of, sample_of
+from gpuprox._types import Array, dtype_name
 
 _LARGEST_REACH = 1e15  # in the frame's units. Its square is still a float32
 _ROUNDING = 2e-6
@@ -32,15 +32,11 @@ class Frame(NamedTuple):
     zoom: float
 
     @staticmethod
-    def of(xp: Namespace, rows: Array) -> Frame:
-        def finite(values: Array) -> Array:
-            return xp.where(xp.isfinite(values), values, 0)
-
-        sample = sample_of(rows)
+    def of(backend: Backend, rows: Array) -> Frame:
+        xp, centre = backend.xp, centre_of(backend, rows)
         with np.errstate(all="ignore"):
-            centre = finite(xp.mean(finite(sample), axis=0, keepdims=True))
-            sizes = xp.sort(finite(xp.max(xp.abs(sample - centre), axis=1)))
-        spread = float(sizes[len(sizes) // 2])
+            sizes = xp.max(xp.abs(sample_of(rows) - centre), axis=1)
+        spread = float(xp.sort(xp.where(xp.isfinite(sizes), sizes, 0))[len(sizes) // 2])
         return Frame(centre, 1 / spread if 1e-35 < spread < 1e35 else 1.0)
 
 
@@ -48,7 +44,7 @@ class Frame(NamedTuple):
 def _quantizer(dtype: str, is_y: bool, byte_offset: int) -> Program:
     """A row's bytes, with the statistics (scale, squared norm, error). For x, the sum of the bytes comes last."""
     xp = Symbolic(dtype)
-    copy = Quantized(xp, leaf("column", 0), leaf("scalar", "zoom"), slice_count=1)
+    copy = Quantized(xp, leaf("scalar", "zoom"), slice_count=1)
     levels = stored = copy.levels
     squared_norm = copy.scale**2 * copy.over.sum(levels**2)
     error = copy.error(squared_norm, _ROUNDING)
@@ -58,11 +54,12 @@ def _quantizer(dtype: str, is_y: bool, byte_offset: int) -> Program:
         least_norm -= error**2
     if is_y and byte_offset:
         stored = xp.where(levels < 0, levels + byte_offset, levels - byte_offset)  # as an unsigned byte
-    # A row with NaN, or too far out to square, is given a norm with which it always survives.
+    # A row that is too far out to square is given a norm with which it always survives. One with NaN never does.
+    other_norm = xp.where(xp.isnan(copy.scale), math.nan, -math.inf)
     outputs = [
         xp.where(abs(levels) <= LARGEST_LEVEL, stored, 0),
         xp.where(is_usable, copy.scale, 0),
-        xp.where(is_usable, least_norm, -math.inf),
+        xp.where(is_usable, least_norm, other_norm),
         xp.where(is_usable, error, 0),
     ]
     if not is_y:
@@ -107,5 +104,5 @@ class QuantizedQueries:
         reach = (reach * self.frame.zoom + self._errors) * (1 + SLACK)
         is_bounded = reach < _LARGEST_REACH
         self.rows.stats[:, 2] = xp.where(is_bounded, -2 * reach, 0)
-        bounds = xp.where(is_bounded, reach**2 - self._norms, math.inf).astype("float32")
+        bounds = (xp.where(is_bounded, reach**2, math.inf) - self._norms).astype("float32")
         return Job(_excess_program(), self.rows, y, limits=limits), bounds

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +26,10 @@ _EXACT_ROWS_PER_NEIGHBOUR = 200  # measured before the bounds are tight enough t
 _MAX_SURVIVING_SHARE = 1 / 24  # of the pairs, beyond which measuring the survivors costs more than measuring all
 _SAMPLED_QUERIES, _SAMPLED_ROWS = 48, 512  # to estimate that share
 _BYTES_PER_SURVIVOR = 64
-BYTES_PER_NEIGHBOUR = 8 * _BYTES_PER_SURVIVOR  # a round finds about k new neighbours, among several times as many pairs
+_SURVIVORS_PER_NEIGHBOUR = 8  # a round finds about k new neighbours, among up to so many times as many pairs
+BYTES_PER_NEIGHBOUR = _SURVIVORS_PER_NEIGHBOUR * _BYTES_PER_SURVIVOR
 _BYTES_BESIDE_A_COPY = 48  # a row's statistics and index
+_GOLDEN_SECTION = 2654435761  # of 2^32. Its multiples are spread evenly
 
 
 def is_quicker(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> bool:
@@ -34,11 +38,37 @@ def is_quicker(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> boo
         return False
     if n * m * width < backend.tuning.min_screened_terms:
         return False
-    return n >= _MIN_QUERIES or (n > 0 and bound.search_index is not None and m * width >= _MIN_KEPT_NUMBERS)
+    return n >= _MIN_QUERIES or (n > 0 and bound.built.is_kept and m * width >= _MIN_KEPT_NUMBERS)
 
 
 def _where(pairs: Pairs, mask: Array) -> Pairs:
     return Pairs(*(array[mask] for array in pairs))
+
+
+class _Subset(NamedTuple):
+    """One of every `step` rows of y, which is a power of two: the one at `offset`, after a shuffle.
+
+    Each `span` of rows has its own shuffle, so that rows of a few kinds that take turns are all among the first seen.
+    """
+
+    offset: int
+    step: int
+    span: int
+
+    def row_at(self, place: Any) -> Any:
+        start = place * self.step
+        shuffle = (start // self.span * _GOLDEN_SECTION & 0xFFFFFFFF) * self.span >> 32
+        return start + ((self.offset ^ shuffle) & (self.step - 1))
+
+    def size(self, row_count: int) -> int:
+        whole_steps = row_count // self.step
+        return whole_steps + (self.row_at(whole_steps) < row_count)
+
+    def indices(self, backend: Backend, start: int, stop: int) -> Array:
+        return self.row_at(backend.arange(start, stop)) if self.step > 1 else backend.arange(start, stop)
+
+
+_ALL_ROWS = _Subset(0, 1, 1)
 
 
 class Screening:
@@ -49,27 +79,22 @@ class Screening:
         self.job = job
         self.bound = bound
         self.limits = job.limits.unreported
-        self.is_kept = bound.search_index is not None
-        self.index = {} if bound.search_index is None else bound.search_index
-        if "frame" not in self.index:
-            self.index["frame"] = Frame.of(backend.xp, job.y.values)
-        self.x = QuantizedQueries(backend, self.index["frame"], job.x, self.limits)
+        self.is_kept = bound.built.is_kept
+        frame = bound.built.get("frame", partial(Frame.of, backend, job.y.values))
+        self.x = QuantizedQueries(backend, frame, job.x, self.limits)
         most_bytes = _BYTES_PER_SURVIVOR * job.x.count * job.y.count
         self.max_survivors = backend.workspace_bytes(self.limits, most_bytes) / _BYTES_PER_SURVIVOR
         row_bytes = job.y.width + _BYTES_BESIDE_A_COPY
         self.block_rows = backend.workspace_bytes(self.limits, row_bytes * job.y.count, Share.INDEX) / row_bytes
 
-    def _y_copies(self, first: int, step: int) -> Iterator[tuple[Array, Rows]]:
-        """The indices and the copies of the rows `first::step` of y: all at once if they are kept, else in blocks."""
-        y = self.job.y
-        for start, stop in blocks_of(len(range(first, y.count, step)), math.inf if self.is_kept else self.block_rows):
-            copies = self.index.get((first, step))
-            if copies is None:
-                y_index = self.backend.arange(first + step * start, first + step * stop, step)
-                copies = y_index, quantize(self.backend, self.x.frame, y, y_index, True, self.limits)
-            if self.is_kept:
-                self.index[first, step] = copies
-            yield copies
+    def _copies_of(self, rows: _Subset, start: int, stop: int) -> tuple[Array, Rows]:
+        y_index = rows.indices(self.backend, start, stop)
+        return y_index, quantize(self.backend, self.x.frame, self.job.y, y_index, True, self.limits)
+
+    def _y_copies(self, rows: _Subset) -> Iterator[tuple[Array, Rows]]:
+        """The indices and the copies of some rows of y: all at once if they are kept, else in blocks."""
+        for block in blocks_of(rows.size(self.job.y.count), math.inf if self.is_kept else self.block_rows):
+            yield self.bound.built.get(rows, partial(self._copies_of, rows, *block))
 
     def _too_many_would_survive(self, excess: Job, bounds: Array) -> bool:
         step = -(-excess.x.count // _SAMPLED_QUERIES)
@@ -77,7 +102,7 @@ class Screening:
         sample = self.backend.run(excess._replace(x=queries, y=excess.y.block(0, _SAMPLED_ROWS)), Matrix())
         return (sample <= bounds[::step, None]).mean() > _MAX_SURVIVING_SHARE
 
-    def _survivors(self, y_index: Array, y_copies: Rows, max_distances: Array) -> Pairs | None:
+    def _survivors(self, y_index: Array, y_copies: Rows, max_distances: Array, k: int = 0) -> Pairs | None:
         """The exact values of all pairs that may be within these distances, or None if they are too many."""
         job, pair_count = self.job, self.job.x.count * y_copies.count
         with np.errstate(all="ignore"):
@@ -85,8 +110,9 @@ class Screening:
         if job.x.count > self.backend.tuning.max_unsampled_queries and self._too_many_would_survive(excess, bounds):
             return None
         limit = min(2 * _MAX_SURVIVING_SHARE * pair_count, self.max_survivors)
+        expected = _SURVIVORS_PER_NEIGHBOUR * k * job.x.count
         try:
-            i, places, _ = self.backend.run(excess, Within(bounds, PairCounter(limit)))
+            i, places, _ = self.backend.run(excess, Within(bounds, PairCounter(limit), expected))
         except MemoryError:
             return None
         j = y_index[places]
@@ -100,18 +126,19 @@ class Screening:
         self.backend.run(self.job._replace(y_index=y_index), Nearest(best))
 
     def nearest(self, best: TopK) -> None:
-        """Each round takes the rows halfway between those seen, so the bounds tighten whatever the order of y."""
+        """Each round doubles the rows seen, which are spread over y, so the bounds tighten whatever its order."""
         m = self.job.y.count
         step = 2 ** int(math.log2(m / (_EXACT_ROWS_PER_NEIGHBOUR * best.k)))
-        self._scan(self.backend.arange(0, m, step), best)
+        scanned = _Subset(0, step, span=step)
+        self._scan(scanned.indices(self.backend, 0, scanned.size(m)), best)
         if self.job.x.count <= _FEW_QUERIES and self.is_kept:
-            survivors = self._survivors(*next(self._y_copies(0, 1)), best.bounds())
+            survivors = self._survivors(*next(self._y_copies(_ALL_ROWS)), best.bounds(), best.k)
             if survivors is not None:
-                best.add(_where(survivors, survivors.j % step != 0))
+                best.add(_where(survivors, survivors.j != scanned.row_at(survivors.j // step)))
                 return
         while step > 1:
-            for y_index, y_copies in self._y_copies(step // 2, step):
-                survivors = self._survivors(y_index, y_copies, best.bounds())
+            for y_index, y_copies in self._y_copies(_Subset(step // 2, step, scanned.span)):
+                survivors = self._survivors(y_index, y_copies, best.bounds(), best.k)
                 if survivors is None:
                     self._scan(y_index, best)
                 else:
@@ -120,7 +147,7 @@ class Screening:
 
     def within(self, reduction: Within) -> Pairs:
         found = []
-        for y_index, y_copies in self._y_copies(0, 1):
+        for y_index, y_copies in self._y_copies(_ALL_ROWS):
             survivors = self._survivors(y_index, y_copies, reduction.bounds)
             if survivors is None:
                 found.append(self.backend.run(self.job._replace(y_index=y_index), reduction))

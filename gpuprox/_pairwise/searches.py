@@ -127,6 +127,7 @@ class RadiusCollector(Collector):
         job, max_distance = blocks.job, self.radius
         if self.min_similarity is not None:
             job = job._replace(scalars={**job.scalars, "min_similarity": self.min_similarity})
+        if self.min_similarity is not None and comparison.fit.measure.is_cosine:
             max_distance = 1 - self.min_similarity + _SIMILARITY_SLACK
         i, j, values = self.find(comparison.backend, job, euclidean_bound(comparison, job, max_distance))
         return _shifted(i, blocks.x_start), _shifted(j, comparison.y_offset + blocks.y_start), values
@@ -134,7 +135,7 @@ class RadiusCollector(Collector):
     def find(self, backend: Backend, job: Job, bound: EuclideanBound | None) -> Pairs:
         dtype = getattr(backend.xp, job.program.result_dtype)
         within = Within(backend.xp.full((job.x.count,), self.radius, dtype=dtype, device=backend.device), self.counter)
-        if bound and screening.is_quicker(backend, job, 0, bound):
+        if bound and bound.max_distance < math.inf and screening.is_quicker(backend, job, 0, bound):
             return screening.Screening(backend, job, bound).within(within)
         return backend.run(job, within)
 

@@ -11,35 +11,40 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.graph import X, Y, node
+from gpuprox._compiler.graph import Node, X, Y, node
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
 from gpuprox._compiler.simplify import substitute
 from gpuprox._compiler.trace import Symbol, Symbolic, leaf
-from gpuprox._pairwise.bounds import EuclideanBound, euclidean_bound
 from gpuprox._pairwise.comparison import Comparison
-from gpuprox._pairwise.quantizer import BASE, LARGEST_SQUARED_NORM, Quantized, sample_of
+from gpuprox._pairwise.index import Index
+from gpuprox._pairwise.quantizer import BASE, LARGEST_SQUARED_NORM, Quantized, centre_of
 from gpuprox._types import Array
-from gpuprox.measure import Hook
 
 _SLICES = 3
-_MIN_ROWS = 128  # on each side. Slicing a row takes as long as measuring it against dozens
 _ROUNDING = float(np.finfo("float32").eps) / 2
-_TOLERANCE = 9e-6  # of a value, relatively. The rest of 1e-5 is for the rounding of its last steps
-_MOVED_SHARE = 1.5e-6  # of the squared distance, set aside for the distance from each row to its copy
-_LARGEST_SIMILARITY_UNIT = 1.5  # a similarity's tolerance is absolute, so it does not grow with the squared distance
-_SQUARED_DISTANCE = Symbol(node("sum", ((Symbol(X) - Symbol(Y)) ** 2).node))
+_TOLERANCE = 9e-6  # of the squared distance, relatively. The rest of 1e-5 is for the rounding of a measure's last steps
+_MOVED_SHARE = 1.5e-6  # the part of that which is set aside for the distance from each row to its copy
+_LARGEST_COSINE_UNIT = 1.5  # a cosine's tolerance is absolute, so it does not grow with the squared distance
+_SPARE = 1.01  # on each bound, for its own rounding and for terms that are 256 times smaller
+_SQUARED_DISTANCE = node("sum", ((Symbol(X) - Symbol(Y)) ** 2).node)
+
+
+def _grain(width: int) -> float:
+    """A power of two so large that a row's squared levels, each below 2^14, hold fewer than 2^24 of it in all."""
+    return 2.0 ** math.ceil(math.log2(width * 2**15 / 2**24))
 
 
 @cache
 def _slicer() -> Program:
     """A row's slices, with the statistics (scale, squared norm, share of the error)."""
     xp = Symbolic("float32")
-    centre, grain, width = leaf("column", 0), leaf("scalar", "grain"), leaf("scalar", "width")
-    copy = Quantized(xp, xp.where(xp.isfinite(centre), centre, 0), 1, _SLICES)
+    grain, width = leaf("scalar", "grain"), leaf("scalar", "width")
+    copy = Quantized(xp, 1, _SLICES)
     over = copy.over
 
-    # Whole grains add up exactly in any order, and what is left of each square is too small for its rounding to matter.
+    # Whole grains add up exactly in any order. What is left of each square is below one grain.
     squares = copy.levels**2
     grains = xp.round(squares * (1 / grain))
     sum_of_squares = grain * over.sum(grains) + over.sum(squares - grain * grains)
@@ -48,12 +53,14 @@ def _slicer() -> Program:
 
     # The products of slices whose numbers add up to more than 2 are left out. Cauchy-Schwarz bounds them.
     lower_squares = over.sum(copy.slices[1] ** 2 + copy.slices[2] ** 2)
-    left_out = lower_squares * (1.01 / BASE**_SLICES)
-    # A norm is rounded five times on its way into the sum, and a product four. No product of slices exceeds this size.
-    size = (xp.sqrt(sum_of_squares) + xp.sqrt(lower_squares) * (2.02 / BASE)) ** 2
-    rounded = 10 * _ROUNDING * size + left_over_error
-    # Moving the rows by e in all changes d² by at most 2de + e², which is below share · d² + e² / share + e².
-    moved = 2.01 / _MOVED_SHARE * copy.error(squared_norm, 3.1 * _ROUNDING) ** 2
+    left_out = lower_squares * (_SPARE / BASE**_SLICES)
+    # The slices' norms add up to at most that of the levels, and twice what the lower slices take from it.
+    size = (xp.sqrt(sum_of_squares) + xp.sqrt(lower_squares) * (2 * _SPARE / BASE)) ** 2
+    # A norm is rounded five times on its way into the sum, and a product four.
+    rounded = 9 * _SPARE * _ROUNDING * size + left_over_error
+    # A row is rounded three times on its way to its levels. Moving two rows by e and f changes d² by at most
+    # 2d(e + f) + (e + f)², which is about share · d² + 2(e² + f²) / share at most.
+    moved = 2 * _SPARE / _MOVED_SHARE * copy.error(squared_norm, 3 * _SPARE * _ROUNDING) ** 2
 
     error = xp.where(squared_norm < LARGEST_SQUARED_NORM, copy.scale**2 * (left_out + rounded) + moved, math.inf)
     outputs = [*copy.slices, copy.scale, squared_norm, error]
@@ -64,11 +71,15 @@ def _multiply_add(*symbols: Symbol) -> Symbol:
     return Symbol(node("multiply_add", *(symbol.node for symbol in symbols)))
 
 
+def _is_a_root(value: Node) -> bool:
+    while value.op == "repair":
+        value = value.args[-1]
+    return value is node("sqrt", _SQUARED_DISTANCE)
+
+
 @lru_cache(maxsize=64)
-def _estimate_program(distance: Program, to_euclidean: Hook, is_similarity: bool) -> Program | None:
-    """The measure's value from slices, with a repair where they do not settle it. None if it has other terms."""
-    if distance.reductions != [_SQUARED_DISTANCE.node]:
-        return None
+def _estimate_program(exact: Program, is_cosine_similarity: bool) -> Program:
+    """The value of a program from slices, or else 1 minus it, with a repair where they do not settle it."""
     xp = Symbolic("float32")
     x_scale, x_norm, x_error = (leaf("x_stat", k) for k in range(3))
     y_scale, y_norm, y_error = (leaf("y_stat", k) for k in range(3))
@@ -77,46 +88,52 @@ def _estimate_program(distance: Program, to_euclidean: Hook, is_similarity: bool
     product = _multiply_add(_multiply_add(low, step, middle), step, high)
     squared = _multiply_add(x_scale * y_scale * -2, product, x_norm + y_norm)
 
-    value = Symbol(substitute(distance.outputs[0], {_SQUARED_DISTANCE.node: squared.node}))
-    tolerance = (to_euclidean(1 + _TOLERANCE) / to_euclidean(1)) ** 2 - 1  # twice as much, where a root is taken
-    unit = squared
-    if is_similarity:
-        value, unit = 1 - value, xp.minimum(squared, _LARGEST_SIMILARITY_UNIT)
+    (output,) = exact.outputs
+    tolerance = 2 * _TOLERANCE if _is_a_root(output) else _TOLERANCE
+    unit = xp.minimum(squared, _LARGEST_COSINE_UNIT) if is_cosine_similarity else squared
     is_settled = x_error + y_error < (tolerance - _MOVED_SHARE) * unit
-    return Program([xp.repair(~is_settled, math.nan, value).node], "float32", "int32")
+    value = xp.repair(~is_settled, Symbol(output), Symbol(substitute(output, {_SQUARED_DISTANCE: squared.node})))
+    return Program([(1 - value if is_cosine_similarity else value).node], "float32", "int32")
 
 
-def _is_quicker(comparison: Comparison, job: Job) -> bool:
-    backend, tuning = comparison.backend, comparison.backend.tuning
-    n, m, width = job.x.count, job.y.count, job.x.width
-    if width not in tuning.sliced_widths or min(n, m) < _MIN_ROWS or n * m * width < tuning.min_sliced_terms:
-        return False
-    size = _SLICES * width * (m if job.x is job.y else n + m)
-    return job.program.compute_dtype == "float32" and backend.workspace_bytes(job.limits, size) >= size
+def _is_quicker(backend: Backend, job: Job) -> bool:
+    n, m, width, tuning = job.x.count, job.y.count, job.x.width, backend.tuning
+    has_enough_work = min(n, m) >= tuning.min_sliced_rows and n * m * width >= tuning.min_sliced_terms
+    return has_enough_work and width in tuning.sliced_widths
 
 
-def _sliced_rows(comparison: Comparison, job: Job, bound: EuclideanBound) -> tuple[Rows, Rows]:
-    backend, width = comparison.backend, job.x.width
-    grain = 2.0 ** math.ceil(math.log2(width / 512))  # a square is below 2^14, so all the grains are fewer than 2^24
-    scalars = {"grain": grain, "width": width}
+def _has_room(backend: Backend, job: Job, index: Index) -> bool:
+    new_rows = (0 if "slices" in index else job.y.count) + (0 if job.x is job.y else job.x.count)
+    size = _SLICES * job.x.width * new_rows
+    return backend.workspace_bytes(job.limits, size) >= size
+
+
+def _sliced_rows(backend: Backend, job: Job, index: Index) -> tuple[Rows, Rows]:
+    scalars = {"grain": _grain(job.x.width), "width": job.x.width}
 
     def sliced(rows: Rows, centre: Array) -> Rows:
         return backend.map_to_bytes(Job(_slicer(), rows, rows, centre, scalars, job.limits.unreported))
 
-    index = {} if bound.search_index is None else bound.search_index
-    if "slices" not in index:
-        centre = backend.xp.mean(sample_of(job.y.values), axis=0, keepdims=True)
-        index["slices"] = centre, sliced(job.y, centre)
-    centre, y = index["slices"]
+    def slice_y() -> tuple[Array, Rows]:
+        centre = centre_of(backend, job.y.values)
+        return centre, sliced(job.y, centre)
+
+    centre, y = index.get("slices", slice_y)
     return y if job.x is job.y else sliced(job.x, centre), y
 
 
 def with_estimate(comparison: Comparison, job: Job, is_similarity: bool = False) -> Job:
-    """The job of a whole matrix, with an estimate from slices if that is quicker."""
-    if not _is_quicker(comparison, job):
+    """The job of a whole matrix, with an estimate from slices if its measure allows one and that is quicker."""
+    backend, fit = comparison.backend, comparison.fit
+    if not _is_quicker(backend, job):
         return job
-    bound = euclidean_bound(comparison, job, math.inf)
-    program = bound and _estimate_program(comparison.fit.programs.distance, bound.to_euclidean, is_similarity)
-    if not (bound and program):
+    is_cosine_similarity = is_similarity and fit.measure.is_cosine
+    exact = fit.programs.distance if is_cosine_similarity else job.program
+    has_plain_rows = fit.has_plain_rows and job.x.stats is None and not job.batch_shape
+    if not (has_plain_rows and exact.compute_dtype == "float32" and exact.reductions == [_SQUARED_DISTANCE]):
         return job
-    return job._replace(estimate=Job(program, *_sliced_rows(comparison, job, bound)))
+    index = comparison.index_of(job)
+    if not _has_room(backend, job, index):
+        return job
+    estimate = Job(_estimate_program(exact, is_cosine_similarity), *_sliced_rows(backend, job, index))
+    return job._replace(estimate=estimate)

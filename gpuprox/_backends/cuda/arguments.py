@@ -16,10 +16,11 @@ from gpuprox._compiler.program import Program
 
 # Each field's dtype, with a "*" for a pointer. "compute", "storage" and "result" stand for the program's dtypes.
 _FIELDS = {
-    # The job. For sparse rows, `x` and `y` are the stored values.
+    # The job. For sparse rows, `x` and `y` are the stored values, and each row has a start and a stop among them.
     "x": "storage*",
     "x_indices": "int64*",
-    "x_indptr": "int64*",
+    "x_starts": "int64*",
+    "x_stops": "int64*",
     "x_stats": "compute*",
     "x_stat_count": "int64",
     "x_index": "int64*",
@@ -27,7 +28,8 @@ _FIELDS = {
     "n": "int64",
     "y": "storage*",
     "y_indices": "int64*",
-    "y_indptr": "int64*",
+    "y_starts": "int64*",
+    "y_stops": "int64*",
     "y_stats": "compute*",
     "y_stat_count": "int64",
     "y_index": "int64*",
@@ -65,7 +67,7 @@ _FIELDS = {
     # Of a search.
     "out_i": "int64*",
     "out_j": "int64*",
-    "y_labels": "int64*",  # what to list in place of each j
+    "y_labels": "int64*",  # the number by which each row of y that the job takes is listed
     "bounds": "result*",
     "breaks_ties": "int64",  # whether a pair at its bound must also come before that bound's label
     "bound_labels": "int64*",

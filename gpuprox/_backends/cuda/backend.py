@@ -95,6 +95,9 @@ class Cuda(Backend):
     def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
         return self.gpu.scope()
 
+    def wait(self) -> None:
+        self.gpu.wait()
+
     def contiguous(self, array: Array, dtype: str) -> Array:
         array = self.xp.ascontiguousarray(array, dtype=dtype)
         if array.data.ptr % array.itemsize:  # it is misaligned, as packed bytes may be when viewed as words

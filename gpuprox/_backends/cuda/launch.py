@@ -20,18 +20,21 @@ _MAX_PLAIN_SUM_TERMS = {"float32": PLAIN_SUM_TERMS, "float64": 4096}
 _DENSE_COLUMNS_PER_ENTRY = 64  # that take as long as one step of a merge of sparse rows
 
 
-def _row_arguments(name: str, rows: Rows) -> dict[str, Any]:
-    if rows.is_sparse:
-        csr = rows.values
-        return {name: csr.data, f"{name}_indices": csr.indices, f"{name}_indptr": csr.indptr}
-    values, stats = rows.contiguous(cupy)
-    return {name: values, f"{name}_stats": stats, f"{name}_stat_count": rows.stat_count}
+def _stat_arguments(name: str, rows: Rows) -> dict[str, Any]:
+    stats = None if rows.stats is None else cupy.ascontiguousarray(rows.stats)
+    return {f"{name}_stats": stats, f"{name}_stat_count": rows.stat_count}
 
 
-def _byte_arguments(job: Job) -> dict[str, Any]:
-    """For rows of bytes, whose statistics take the place of any others."""
-    x, y = _row_arguments("x", job.x), _row_arguments("y", job.y)
-    return {"x_bytes": x.pop("x"), "y_bytes": y.pop("y"), "byte_words": job.x.width, **x, **y}
+def _dense_arguments(job: Job) -> dict[str, Any]:
+    x, y = cupy.ascontiguousarray(job.x.values), cupy.ascontiguousarray(job.y.values)
+    fields = {"x": x, "y": y, "x_index": job.x_index, "y_index": job.y_index, "n": job.x.count, "m": job.y.count}
+    fields["is_aligned"] = _is_aligned(x, job.x.width) and _is_aligned(y, job.x.width)
+    if job.estimate:  # its rows have statistics, and the exact ones have none
+        job = job.estimate
+        x, y = job.x.values, job.y.values
+    if job.program.slice_count:
+        fields |= {"x_bytes": x, "y_bytes": y, "byte_words": job.x.width}
+    return fields | _stat_arguments("x", job.x) | _stat_arguments("y", job.y)
 
 
 def _is_aligned(array: Array, row_length: int) -> bool:
@@ -47,28 +50,18 @@ class Launch:
         self.job = job
         self.batch_shape = job.batch_shape
         self.batches = math.prod(self.batch_shape)
-        width = job.x.width
-        self.compensates = width > _MAX_PLAIN_SUM_TERMS[job.program.compute_dtype]
-        self._arguments = given = {
-            **_row_arguments("x", job.x),
-            **_row_arguments("y", job.y),
-            "x_index": job.x_index,
-            "y_index": job.y_index,
-            "n": job.x.count,
-            "m": job.y.count,
+        self.compensates = job.x.width > _MAX_PLAIN_SUM_TERMS[job.program.compute_dtype]
+        self._arguments = {
             "x_count": job.x_count,
             "y_count": job.y_count,
-            "width": width,
+            "y_labels": job.y_index,
+            "width": job.x.width,
             "column_operands": job.column_operands,
             "column_operand_count": 0 if job.column_operands is None else job.column_operands.shape[-2],
             "batch_table": gpu.upload(job.batch_table()) if self.batch_shape else None,
             "diagonal": NO_DIAGONAL if job.diagonal is None else job.diagonal,
         }
-        given["is_aligned"] = _is_aligned(given["x"], width) and _is_aligned(given["y"], width)
-        if job.estimate or job.program.slice_count:
-            given |= _byte_arguments(job.estimate or job)
-        if job.x.is_sparse:
-            given |= sparse.row_stats(gpu, job, given)
+        self._arguments |= sparse.row_arguments(gpu, job, self._arguments) if job.x.is_sparse else _dense_arguments(job)
 
     def _empty(self, *shape: int) -> Array:
         """A result, with the job's batch axes."""
@@ -100,23 +93,23 @@ class Launch:
         stores_vectors = store is stores.store_in_matrix and _is_aligned(out, job.y_count)
         if job.estimate:
             tile = tiling.tensor_tile(job.estimate.program, stores_vectors)
-            return tensor_cores.all_tiles(job.estimate.program, program, tile, store, self.compensates)
+            return tensor_cores.tensor_kernel(job.estimate.program, program, tile, store, self.compensates)
         if program.slice_count:
-            return tensor_cores.all_tiles(program, None, tiling.tensor_tile(program, stores_vectors), store, False)
+            return tensor_cores.tensor_kernel(program, None, tiling.tensor_tile(program, stores_vectors), store, False)
         sizes = job.x_count, job.y_count, self.batches, self.gpu.multiprocessors
-        return tiles.all_tiles(program, tiling.plain_tile(program, *sizes, stores_vectors), store, self.compensates)
+        return tiles.plain_kernel(program, tiling.plain_tile(program, *sizes, stores_vectors), store, self.compensates)
 
     def all_pairs(self, store: stores.Store, **fields: Any) -> None:
         job = self.job
         n, m = job.x_count, job.y_count
         if not n * m * self.batches:
             return
-        if job.x.is_sparse and (plan := sparse.plan_index(self.gpu, job)):
+        if job.x.is_sparse and (plan := sparse.plan_index(self.gpu, job, self._arguments)):
             sparse.all_pairs(self.gpu, job, plan, store, self._arguments | fields)
             return
         if job.x.is_sparse:
             kernel = kernels.all_sparse_pairs(job.program, store)
-            columns = _DENSE_COLUMNS_PER_ENTRY * job.y.values.data.size / m
+            columns = _DENSE_COLUMNS_PER_ENTRY * job.y.values.data.size / job.y.count
         else:
             kernel = self._dense_kernel(store, fields["out"])
             columns = job.x.width
@@ -151,7 +144,7 @@ class Launch:
         out = self._empty(job.x_count)
         is_wide = not job.x.is_sparse and job.x.width * job.x.values.itemsize >= tuning.MIN_PAIRED_TILE_BYTES
         if is_wide and not self.batch_shape:
-            kernel = tiles.all_tiles(program, tiling.paired_tile(program), stores.store_paired, self.compensates)
+            kernel = tiles.plain_kernel(program, tiling.paired_tile(program), stores.store_paired, self.compensates)
             self._run_list(kernel, out=out, tiles_per_group=1, row_stop=job.x_count)
         else:
             self._run_list(kernels.listed_pairs(program, job.x.is_sparse, self.compensates), out=out)

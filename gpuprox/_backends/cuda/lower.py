@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable
 from itertools import count
 
-from gpuprox._backends.cuda import arguments, intrinsics
+from gpuprox._backends.cuda import arguments, intrinsics, tuning
 from gpuprox._backends.cuda.intrinsics import C_TYPES, MATRIX_BYTES, WARP
-from gpuprox._compiler.graph import Node, loop_inputs
+from gpuprox._compiler.graph import Node, loop_inputs, on_fast_path, walk
 from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
 
@@ -46,7 +46,7 @@ _LEAVES = {
     "x_stat": "o.x_stats[i * o.x_stat_count + {0}]",
     "y_stat": "o.y_stats[j * o.y_stat_count + {0}]",
 }
-_PAIR = "const Arguments &o, long long i, long long j"
+PAIR = "const Arguments &o, long long i, long long j"
 _EARLIER = ", volatile slot_t *earlier"
 
 _SHARED_FUNCTIONS = """
@@ -111,6 +111,7 @@ class PairWriter:
         self.program = program
         self.compensates = compensates
         self.suffix = "f" if program.compute_dtype == "float32" else ""
+        self.unrolling = 8 if program.term_cost <= tuning.MAX_CHEAP_COST else 1  # to have several loads under way
         self._numbers = count()
         self.lines = [
             f"typedef {C_TYPES[program.compute_dtype]} compute_t;",
@@ -127,7 +128,7 @@ class PairWriter:
         return "\n".join(self.lines)
 
     def write_functions(self) -> None:
-        self.write(f"__device__ inline result_t whole_pair({_PAIR}) {{")
+        self.write(f"__device__ inline result_t whole_pair({PAIR}) {{")
         result = self.value(self.program.outputs[0], {})
         self.write(f"return flushed({result}); }}")
 
@@ -147,7 +148,10 @@ class PairWriter:
         return f"compute_t({value!r})"
 
     def value(self, n: Node, known: Known, has_slow_paths: bool = True) -> str:
-        """Write what computes a node, and give its name. Without slow paths, a repair only sets `*needs_fallback`."""
+        """Write what computes a node, and give its name.
+
+        Without slow paths, a repair that would loop over the columns again only sets `*needs_fallback`.
+        """
         if n not in known:
             known[n] = self._compute(n, known, has_slow_paths)
         return known[n]
@@ -181,8 +185,10 @@ class PairWriter:
         needs_fallback = self.value(condition, known, has_slow_paths)
         result = self.define("compute_t", self.value(fast_path, known, has_slow_paths))
         self.write(f"if ({needs_fallback}) {{")
-        if has_slow_paths:
-            slow_value = self.value(slow_path, dict(known))  # what this branch computes is not known outside it
+        needs_loop = any(step.is_reduction and step not in known for step in walk([slow_path], on_fast_path))
+        if has_slow_paths or not needs_loop:
+            # What this branch computes is not known outside it.
+            slow_value = self.value(slow_path, dict(known), has_slow_paths)
             self.write(f"{result} = {slow_value}; }}")
         else:
             self.write("*needs_fallback = 1; }")
@@ -209,6 +215,7 @@ class PairWriter:
         known_before = {n: self.value(n, known) for n in loop_inputs(reduction.args)}
         total = self.define("compute_t", self.number(IDENTITIES[reduction.op]))
         earlier_runs = self.define("compute_t", "0")
+        self.write(f"#pragma unroll {self.unrolling}")
         self.write(self.column_loop)
         if reduction.op == "sum" and self.compensates and reduction.value != UNCOMPENSATED:
             self.write(f"if (step && step % {PLAIN_SUM_TERMS} == 0) compensate_sum({total}, {earlier_runs});")
@@ -220,9 +227,9 @@ class PairWriter:
 class SparsePairWriter(PairWriter):
     """The loop merges two sparse rows, and so visits each column that either stores."""
 
-    column_loop = """for (long long step = 0, p = o.x_indptr[i], q = o.y_indptr[j]; ; step++) {
-        long long x_column = p < o.x_indptr[i + 1] ? o.x_indices[p] : o.width;
-        long long y_column = q < o.y_indptr[j + 1] ? o.y_indices[q] : o.width;
+    column_loop = """for (long long step = 0, p = o.x_starts[i], q = o.y_starts[j]; ; step++) {
+        long long x_column = p < o.x_stops[i] ? o.x_indices[p] : o.width;
+        long long y_column = q < o.y_stops[j] ? o.y_indices[q] : o.width;
         long long k = min(x_column, y_column);
         if (k == o.width) break;
         storage_t a = x_column == k ? o.x[p++] : 0, b = y_column == k ? o.y[q++] : 0;"""
@@ -237,6 +244,7 @@ class RowWriter(PairWriter):
     def __init__(self, program: Program, gives_bytes: bool) -> None:
         super().__init__(program)
         self.gives_bytes = gives_bytes
+        self.unrolling = 4
 
     def reduce(self, reduction: Node, known: Known) -> str:
         total = super().reduce(reduction, known)
@@ -335,16 +343,16 @@ class TileWriter(PairWriter):
         super().write_functions()
         self.write(f"typedef {C_TYPES[self.slot_dtype]} slot_t;")
         self._write_step("begin_pass", _EARLIER, self._begin)
-        self._write_step("add_terms", f", {_PAIR}, long long k, storage_t a, storage_t b", self._add_term)
+        self._write_step("add_terms", f", {PAIR}, long long k, storage_t a, storage_t b", self._add_term)
         self._write_step("compensate", _EARLIER, self._compensate)
         self._write_step("end_pass", _EARLIER, self._end)
-        self.write(f"__device__ inline result_t finish(slot_t *s, {_PAIR}, int *needs_fallback) {{")
+        self.write(f"__device__ inline result_t finish(slot_t *s, {PAIR}, int *needs_fallback) {{")
         result = self.value(self.program.outputs[0], dict(self.totals), has_slow_paths=False)
         self.write(f"return flushed({result}); }}")
 
 
 class TensorWriter(TileWriter):
-    """Also writes `estimate`, which finishes a pair from its sums of products of bytes. These lie `stride` apart.
+    """Also writes `estimate`, which finishes a pair from its sums of products of bytes. These lie `STRIDE` apart.
 
     The other functions are those of the `exact` program, if there is one. It has all the scalars of the estimate.
     """
@@ -357,7 +365,8 @@ class TensorWriter(TileWriter):
         if self.program is not self.estimate:
             super().write_functions()
         self.write(intrinsics.TENSOR_SOURCE)
-        self.write(f"__device__ inline result_t estimate(int *s, int stride, {_PAIR}, int *needs_fallback) {{")
-        sums = {reduction: f"s[{reduction.value} * stride]" for reduction in self.estimate.reductions}
+        self.write("template <int STRIDE>")
+        self.write(f"__device__ inline result_t estimate(int *s, {PAIR}, int *needs_fallback) {{")
+        sums = {reduction: f"s[{reduction.value} * STRIDE]" for reduction in self.estimate.reductions}
         result = self.value(self.estimate.outputs[0], sums, has_slow_paths=False)
         self.write(f"return {result}; }}")

@@ -11,14 +11,14 @@ from gpuprox._backends.cuda import stores, tuning
 from gpuprox._backends.cuda.device import Device
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK
-from gpuprox._backends.job import NO_DIAGONAL, Job
+from gpuprox._backends.job import Job
 from gpuprox._compiler.reductions import Pairs, Within
 from gpuprox._inputs.limits import Share
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array
 
 _SPARE_PAIRS = 1024  # in a list, since with few queries a round finds far more or fewer than it does on average
-_MOST_PAIRS = 2**62
+_LARGEST_PRODUCT = 2**62
 _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
@@ -30,30 +30,28 @@ def _list_pairs(gpu: Device, job: Job, capacity: int, max_counted: float, **fiel
     i, j = cupy.empty((2, capacity), "int64")
     values = cupy.empty(capacity, job.program.result_dtype)
     pair_count = cupy.zeros(1, "int64")
-    fields |= {"capacity": capacity, "max_counted": int(min(max_counted, _MOST_PAIRS))}
+    fields |= {"capacity": capacity, "max_counted": int(max_counted)}
     Launch(gpu, job).all_pairs(stores.store_if_within, out=values, out_i=i, out_j=j, pair_count=pair_count, **fields)
     count = int(pair_count[0])
     return count, Pairs(i[:count], j[:count], values[:count])
 
 
 def within(gpu: Device, job: Job, reduction: Within) -> Pairs:
-    room = reduction.counter.room
+    most = job.x.count * job.y_count
+    room = min(most, reduction.counter.room_for(most))
     affordable = job.limits.bytes_for(Share.SCRATCH) // tuning.BYTES_PER_LISTED_PAIR
-    capacity = max(1, int(min(job.x.count * job.y_count, affordable, room)))
-    fields = {"bounds": reduction.bounds, "y_labels": job.y_index}
-    count, pairs = _list_pairs(gpu, job, capacity, room, **fields)
+    capacity = max(1, int(min(max(affordable, reduction.expected), room)))
+    count, pairs = _list_pairs(gpu, job, capacity, room, bounds=reduction.bounds)
     reduction.counter.add(count)
     if count > capacity:
-        return _list_pairs(gpu, job, count, count, **fields)[1]
+        return _list_pairs(gpu, job, count, count, bounds=reduction.bounds)[1]
     return Pairs(*(array.copy() for array in pairs))  # so that the unused room is freed
 
 
 def _spread_order(job: Job) -> Array:
     """The rows of y, in an order whose every beginning is spread evenly over them all."""
     count = job.y_count
-    if job.y.is_sparse:  # these are read only as they lie
-        return cupy.arange(count)
-    step = int(count * _GOLDEN_SECTION) % (_MOST_PAIRS // count)
+    step = int(count * _GOLDEN_SECTION) % (_LARGEST_PRODUCT // count)
     while math.gcd(step, count) != 1:
         step += 1
     order = cupy.arange(0, count * step, step) % count
@@ -75,8 +73,6 @@ class _Rounds:
         self.matrix_rows = max(1, int(gpu.workspace_bytes(job.limits, first_rows * column_bytes) // column_bytes))
 
     def _job_for(self, order: Array, block: Block) -> Job:
-        if self.job.y.is_sparse:
-            return self.job.block(None, block)
         return self.job._replace(y_index=order[slice(*block)], is_symmetric=False)
 
     def _add_all(self, order: Array, start: int, stop: int) -> None:
@@ -86,7 +82,7 @@ class _Rounds:
             self.best.add_matrix(matrix, order[slice(*block)], self.job.diagonal)
 
     def _add_nearer(self, order: Array, start: int, stop: int) -> None:
-        best, diagonal = self.best, self.job.diagonal
+        best = self.best
         capacity = tuning.LISTED_PER_NEIGHBOUR * best.k * best.row_count + _SPARE_PAIRS
         count, pairs = _list_pairs(
             self.gpu,
@@ -96,12 +92,10 @@ class _Rounds:
             bounds=best.bounds(),
             bound_labels=best.bound_labels(),
             breaks_ties=True,
-            y_labels=order[start:stop],
-            diagonal=NO_DIAGONAL if diagonal is None else diagonal,
         )
         if count <= capacity:
             best.add(pairs)
-        else:  # as when sparse rows come from far to near
+        else:  # by bad luck in the rows seen so far
             self._add_all(order, start, stop)
 
     def run(self) -> None:

@@ -35,22 +35,29 @@ _WORK_PER_ENTRY = 32  # instructions for each stored value of a pair's row of y,
 Fields = Mapping[str, Any]
 
 
-def row_stats(gpu: Device, job: Job, fields: Fields) -> dict[str, Array]:
-    """The statistics that sparse kernels read. `fields` are the job's other arguments."""
+def row_arguments(gpu: Device, job: Job, fields: Fields) -> dict[str, Any]:
+    """The rows that the job takes, in its order, with their statistics. `fields` are the job's other arguments."""
     program = job.program
 
-    def stats_of(rows: Rows) -> Array:
+    def arguments_of(rows: Rows, index: Array | None) -> dict[str, Array]:
         csr = rows.values
-        stats = cupy.empty((len(split(program).row_stats.outputs), rows.count), program.compute_dtype)
-        as_x = {"x": csr.data, "x_indices": csr.indices, "x_indptr": csr.indptr, "x_stats": stats, "n": rows.count}
-        if rows.count:
-            grid = (-(-rows.count // ROW_THREADS),)
-            packed = arguments.pack(program, {**fields, **as_x}, job.scalars)
-            gpu.launch(sparse_kernels.row_stats(program), grid, ROW_THREADS, [packed])
-        return stats
+        starts, stops = csr.indptr[:-1], csr.indptr[1:]
+        if index is not None:
+            starts, stops = starts[index], stops[index]
+        stats = cupy.empty((len(split(program).row_stats.outputs), len(starts)), program.compute_dtype)
+        arrays = {"": csr.data, "_indices": csr.indices, "_starts": starts, "_stops": stops, "_stats": stats}
+        if len(starts):
+            packed = arguments.pack(program, {**fields, **_named("x", arrays), "n": len(starts)}, job.scalars)
+            gpu.launch(sparse_kernels.row_stats(program), (-(-len(starts) // ROW_THREADS),), ROW_THREADS, [packed])
+        return arrays
 
-    x_stats = stats_of(job.x)
-    return {"x_stats": x_stats, "y_stats": x_stats if job.y is job.x else stats_of(job.y)}
+    x = arguments_of(job.x, job.x_index)
+    y = x if job.y is job.x and job.y_index is job.x_index else arguments_of(job.y, job.y_index)
+    return _named("x", x) | _named("y", y) | {"n": job.x_count, "m": job.y_count}
+
+
+def _named(name: str, arrays: Fields) -> dict[str, Any]:
+    return {name + suffix: array for suffix, array in arrays.items()}
 
 
 class IndexPlan(NamedTuple):
@@ -68,13 +75,14 @@ def _bucket_bits(width: int, mean_tile_entries: float) -> int:
     return max(min(wanted_bits, column_bits), column_bits - TAG_BITS, _MIN_BUCKET_BITS)
 
 
-def plan_index(gpu: Device, job: Job) -> IndexPlan | None:
+def plan_index(gpu: Device, job: Job, fields: Fields) -> IndexPlan | None:
     """None if the rows must be merged: the measure does not split, the queries are few, or one tile does not fit."""
     if job.x.count < _MIN_INDEXED_QUERIES or not split(job.program).can_scatter:
         return None
     tile_rows = sparse_kernels.tile_rows_of(job.program)
-    indptr = job.y.values.indptr
-    tile_entries = np.diff(gpu.download(cupy.concatenate([indptr[:-1:tile_rows], indptr[-1:]])))
+    entries_so_far = cupy.cumsum(fields["y_stops"] - fields["y_starts"])
+    at_tile_ends = cupy.concatenate([entries_so_far[tile_rows - 1 : -1 : tile_rows], entries_so_far[-1:]])
+    tile_entries = np.diff(gpu.download(at_tile_ends), prepend=0)
     bucket_bits = _bucket_bits(job.y.width, tile_entries.mean())
     entry_bytes = _BYTES_PER_KEY + np.dtype(job.program.compute_dtype).itemsize
     tile_bytes = entry_bytes * tile_entries + (_BYTES_PER_BUCKET << bucket_bits)
@@ -122,7 +130,7 @@ def _pairs_of_tiles(gpu: Device, job: Job, plan: IndexPlan, tiles: Block, store:
     first_tile, tile_stop = tiles
     source = sparse_kernels.overlapping_pairs(job.program, plan.tile_rows, store)
     index = _build_index(gpu, job, plan, tiles, fields)
-    y_rows = min(tile_stop * plan.tile_rows, job.y.count) - index["index_first_row"]
+    y_rows = min(tile_stop * plan.tile_rows, job.y_count) - index["index_first_row"]
     query_work = _FINISH_WORK * y_rows + _WORK_PER_ENTRY * index["index_keys"].size
     x_blocks = blocks_of(job.x.count, MAX_LAUNCH_WORK / query_work)
     must_wait = len(x_blocks) * len(plan.tile_blocks) > 1 or job.limits.on_progress

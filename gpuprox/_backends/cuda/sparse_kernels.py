@@ -18,11 +18,11 @@ import numpy as np
 from cupyx import jit
 
 from gpuprox._backends.cuda.arguments import fields_of
-from gpuprox._backends.cuda.intrinsics import WARP
+from gpuprox._backends.cuda.intrinsics import WARP, first_bit
 from gpuprox._backends.cuda.kernels import KEPT_KERNELS
 from gpuprox._backends.cuda.sparse_lower import OverlapWriter, RowStatsWriter, split
 from gpuprox._backends.cuda.stores import Store, store_condensed
-from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, registers, source_of
+from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, registers, source_of, unrolled
 from gpuprox._compiler.program import Program
 
 ROW_THREADS = 128  # in a thread block of the kernels that take single rows
@@ -40,7 +40,6 @@ begin_totals = Call("begin_totals")
 add_overlap = Call("add_overlap")
 atomic_add = Call("atomicAdd", "int32")
 ballot = Call("__ballot_sync", "uint32")
-first_set_bit = Call("__ffs", "int32")  # counted from 1
 shuffle = Call("__shfl_sync", "int32")
 
 
@@ -95,7 +94,7 @@ def index_entries(program: Program, tile_rows: int, only_counts: bool) -> str:
         j = o.index_first_row + tile * tile_rows + place
         if j >= o.m:
             return
-        for stored in range(o.y_indptr[j] + lane, o.y_indptr[j + 1], np.int64(WARP)):
+        for stored in range(o.y_starts[j] + lane, o.y_stops[j], np.int64(WARP)):
             column = o.y_indices[stored]
             counter = o.index_starts + _bucket(o, tile, column)
             if only_counts:
@@ -138,13 +137,13 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
         values = registers(compute_type, _LOADS_AHEAD)
         entry = start + np.int32(jit.threadIdx.x)
         while entry + (_LOADS_AHEAD - 1) * WARP < stop:
-            for k in jit.range(_LOADS_AHEAD, unroll=True):
+            for k in unrolled(_LOADS_AHEAD):
                 keys[k] = (o.index_keys + entry)[k * WARP]
                 values[k] = (o.index_values + entry)[k * WARP]
-            for k in jit.range(_LOADS_AHEAD, unroll=True):
+            for k in unrolled(_LOADS_AHEAD):
                 add_entry(o, totals, x_stats, i, left, column, a, keys[k], values[k])
             entry += _LOADS_AHEAD * WARP
-        for _ in jit.range(_LOADS_AHEAD - 1, unroll=True):
+        for _ in unrolled(_LOADS_AHEAD - 1):
             if entry < stop:
                 add_entry(o, totals, x_stats, i, left, column, a, o.index_keys[entry], o.index_values[entry])
                 entry += WARP
@@ -166,13 +165,13 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
         for place in range(lane, row_count, WARP):
             begin_totals(totals + place, stride)
         x_stats = registers(compute_type, stat_count)
-        for k in jit.range(stat_count, unroll=True):
+        for k in unrolled(stat_count):
             x_stats[k] = o.x_stats[k * o.n + i]
         jit.syncthreads()
 
         # Accumulate. Each lane looks up one column, and then the warp walks the buckets that are not empty.
-        x_stop = o.x_indptr[i + 1]
-        for first_stored in range(o.x_indptr[i], x_stop, np.int64(WARP)):
+        x_stop = o.x_stops[i]
+        for first_stored in range(o.x_starts[i], x_stop, np.int64(WARP)):
             start = np.int32(0)
             stop = np.int32(0)
             if first_stored + lane < x_stop:
@@ -181,7 +180,7 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
                 stop = o.index_starts[bucket + 1]
             waiting_lanes = ballot(_ALL_LANES, start < stop)
             while waiting_lanes != np.uint32(0):
-                owner = first_set_bit(waiting_lanes) - 1
+                owner = first_bit(waiting_lanes)
                 waiting_lanes &= waiting_lanes - np.uint32(1)
                 owner_start = shuffle(_ALL_LANES, start, owner)
                 owner_stop = shuffle(_ALL_LANES, stop, owner)
@@ -200,7 +199,7 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
                 waiting_pairs |= bit
             bit <<= np.uint32(1)
         while waiting_pairs != np.uint32(0):
-            j = left + first_place + lane + (first_set_bit(waiting_pairs) - 1) * WARP
+            j = left + first_place + lane + first_bit(waiting_pairs) * WARP
             waiting_pairs &= waiting_pairs - np.uint32(1)
             store(o, np.int64(0), i, j, whole_pair(o, i, j))
 

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuprox._backends.cuda.lower import Known, PairWriter, SparsePairWriter
+from gpuprox._backends.cuda.lower import PAIR, Known, PairWriter, SparsePairWriter
 from gpuprox._compiler.graph import Node, Y, node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import IDENTITIES
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.sparse import SparsePrograms, sparse_programs_of
 
 _STAT_LEAVES = {"x_stat": "o.x_stats[{0} * o.n + i]", "y_stat": "o.y_stats[{0} * o.m + j]"}
-_PAIR = "const Arguments &o, long long i, long long j"
 
 
 def split(program: Program) -> SparsePrograms:
@@ -26,7 +25,7 @@ class RowStatsWriter(PairWriter):
     """Writes `write_row_stats`, by which one thread computes the statistics of a row of x."""
 
     # Stored zeros are skipped, so that rows that are equal by value add the same terms in the same runs.
-    column_loop = """for (long long step = -1, p = o.x_indptr[i], stop = o.x_indptr[i + 1]; p < stop; p++) {
+    column_loop = """for (long long step = -1, p = o.x_starts[i], stop = o.x_stops[i]; p < stop; p++) {
         storage_t a = o.x[p];
         if (a == 0) continue;
         long long k = o.x_indices[p];
@@ -50,7 +49,7 @@ class SplitPairWriter(SparsePairWriter):
         return super().value(n, known, has_slow_paths)
 
     def write_whole_pair(self, output: Node) -> None:
-        self.write(f"__device__ inline result_t whole_pair({_PAIR}) {{")
+        self.write(f"__device__ inline result_t whole_pair({PAIR}) {{")
         result = self.value(output, {})
         self.write(f"return flushed({result}); }}")
 
@@ -103,14 +102,14 @@ class OverlapWriter(SplitPairWriter):
             self.write(f"{total} = {self.number(IDENTITIES[reduction.op])};")
         self.write("}")
 
-        self.write(f"__device__ inline void add_overlap(compute_t *totals, int stride, compute_t *x_stats, {_PAIR},")
+        self.write(f"__device__ inline void add_overlap(compute_t *totals, int stride, compute_t *x_stats, {PAIR},")
         self.write("long long k, storage_t a, compute_t indexed) {")
         known = self._x_stats | {self._indexed: "indexed"}
         for reduction, total in self._totals.items():
             self.add_term(reduction, total, known)
         self.write("}")
 
-        self.write(f"__device__ inline result_t finish(compute_t *totals, int stride, compute_t *x_stats, {_PAIR},")
+        self.write(f"__device__ inline result_t finish(compute_t *totals, int stride, compute_t *x_stats, {PAIR},")
         self.write("int *needs_fallback) {")
         known = self._x_stats | self._totals
         needs_fallback = self.value(self.needs_fallback, known)

@@ -14,8 +14,9 @@ Store = Callable[[Any, Any, Any, Any, Any], None]
 
 
 def store_in_matrix(o: Any, batch: Any, i: Any, j: Any, value: Any) -> None:
-    o.out[(batch * o.x_count + i) * o.y_count + j] = value
-    if o.mirrors != 0:
+    if o.mirrors == 0 or j >= i:
+        o.out[(batch * o.x_count + i) * o.y_count + j] = value
+    if o.mirrors != 0 and j > i:
         o.out[(batch * o.x_count + j) * o.y_count + i] = value
 
 

@@ -17,7 +17,7 @@ from gpuprox._backends.cuda.intrinsics import MATRIX_BYTES, WARP, count_in_block
 from gpuprox._backends.cuda.kernels import KEPT_KERNELS, Kernel
 from gpuprox._backends.cuda.lower import TensorWriter
 from gpuprox._backends.cuda.stores import Store
-from gpuprox._backends.cuda.tile_steps import bit, thread
+from gpuprox._backends.cuda.tile_steps import thread
 from gpuprox._backends.cuda.tiling import LANES_ACROSS, LANES_DOWN, Tile, plain_tile_like
 from gpuprox._backends.cuda.transpile import Call, device_rawkernel, not_unrolled, registers, unrolled
 from gpuprox._compiler.program import Program
@@ -60,11 +60,10 @@ def _multiplier(tile: Tile, slices: int) -> Any:
 
 def _estimator(program: Program, tile: Tile) -> Any:
     """Fills in the values of a thread's cells, and gives those that need a fallback."""
-    x, y = tile_steps.places_of(tile)
     slices = program.slice_count
     loader = tile_steps.loader(tile)
     multiply = _multiplier(tile, slices)
-    estimate = Call("estimate", program.result_dtype)
+    finish_cells = tile_steps.finisher(tile, Call(f"estimate<{tile.cells}>", program.result_dtype), 1)
 
     @device_rawkernel
     def estimate_cells(o: Any, values: Any, down: Any, across: Any) -> Any:
@@ -75,23 +74,13 @@ def _estimator(program: Program, tile: Tile) -> Any:
         for step in not_unrolled(np.int32(o.byte_words) // tile.columns):
             buffer = loader.next_columns(o.byte_words, 1, step)
             multiply(totals, buffer, down - down % LANES_DOWN, across - across % LANES_ACROSS)
-
-        needs_fallback = registers(np.int32, 1)
-        waiting = np.uint64(0)
-        for cell in unrolled(tile.cells):
-            i = x.row(down, cell // tile.y.cells)
-            j = y.row(across, cell % tile.y.cells)
-            needs_fallback[0] = 0
-            values[cell] = estimate(totals + cell, tile.cells, o, i, j, needs_fallback)
-            if needs_fallback[0] != 0:
-                waiting |= bit(cell)
-        return waiting
+        return finish_cells(o, totals, values, down, across)
 
     return estimate_cells
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
-def all_tiles(estimate: Program, exact: Program | None, tile: Tile, store: Store, compensates: bool) -> Kernel:
+def tensor_kernel(estimate: Program, exact: Program | None, tile: Tile, store: Store, compensates: bool) -> Kernel:
     """`exact` measures the pairs for which `estimate` needs a fallback, if there can be any."""
     writer = TensorWriter(estimate, exact, compensates)
     list_rows = tile_steps.row_lister(tile)
@@ -99,7 +88,7 @@ def all_tiles(estimate: Program, exact: Program | None, tile: Tile, store: Store
     storer = tile_steps.storer(tile, store, estimate.result_dtype)
     result_type = np.dtype(estimate.result_dtype).type
     warps_across = tile.y.threads // LANES_ACROSS
-    all_cells = np.uint64(2**tile.cells - 1)
+    all_cells = tile_steps.all_cells_of(tile)
     max_remeasuring = int(tuning.MAX_REMEASURING_SHARE * tile.threads)
 
     has_fallback = exact is not None

@@ -176,6 +176,33 @@ def loader(tile: Tile) -> Loader:
     return Loader(begin, next_columns)
 
 
+def all_cells_of(tile: Tile) -> np.uint64:
+    return np.uint64(2**tile.cells - 1)
+
+
+def finisher(tile: Tile, finish: Call, cell_step: int) -> Any:
+    """`finish_cells(o, totals, values, down, across)` fills in the values, and gives the cells that need a fallback.
+
+    Those wait for a loop of their own, so that the slow path is compiled once.
+    """
+    x, y = places_of(tile)
+
+    @device_rawkernel
+    def finish_cells(o: Any, totals: Any, values: Any, down: Any, across: Any) -> Any:
+        needs_fallback = registers(np.int32, 1)
+        waiting = np.uint64(0)
+        for cell in unrolled(tile.cells):
+            i = x.row(down, cell // tile.y.cells)
+            j = y.row(across, cell % tile.y.cells)
+            needs_fallback[0] = 0
+            values[cell] = finish(totals + cell * cell_step, o, i, j, needs_fallback)
+            if needs_fallback[0] != 0:
+                waiting |= bit(cell)
+        return waiting
+
+    return finish_cells
+
+
 class Storer(NamedTuple):
     """Functions of `(o, batch, top, left, down, across, values, cells)`, where `cells` has a bit for each."""
 
@@ -189,6 +216,7 @@ def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
     store = device_function(store_function)
     whole_pair = Call("whole_pair", dtype)
     value_type = np.dtype(dtype).type
+    all_cells = all_cells_of(tile)
 
     @device_rawkernel
     def store_cell(o: Any, batch: Any, top: Any, left: Any, down: Any, across: Any, cell: Any, value: Any) -> None:
@@ -221,6 +249,9 @@ def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
             store_cell(o, batch, top, left, down, across, cell, values[cell])
 
     def store_runs(o: Any, batch: Any, top: Any, left: Any, down: Any, across: Any, values: Any, skipped: Any) -> None:
+        if o.mirrors != 0 and left < top + tile.x.rows:  # a run could cross the diagonal
+            store_some(o, batch, top, left, down, across, values, all_cells)
+            return
         matrix = o.out + batch * o.x_count * o.y_count
         for cell in unrolled(0, tile.cells, tile.y.run):
             i = top + x.place(down, cell // tile.y.cells)

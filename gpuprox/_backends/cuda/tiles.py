@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from cupyx import jit
 
-from gpuprox._backends.cuda import intrinsics, tile_steps
+from gpuprox._backends.cuda import intrinsics, tile_steps, tuning
 from gpuprox._backends.cuda.arguments import fields_of
 from gpuprox._backends.cuda.kernels import KEPT_KERNELS, Kernel
 from gpuprox._backends.cuda.lower import TileWriter
 from gpuprox._backends.cuda.stores import Store, store_condensed
-from gpuprox._backends.cuda.tile_steps import bit, thread
+from gpuprox._backends.cuda.tile_steps import thread
 from gpuprox._backends.cuda.tiling import Tile
 from gpuprox._backends.cuda.transpile import (
     ArgumentsType,
@@ -61,6 +61,7 @@ def _summer(writer: TileWriter, tile: Tile) -> Any:
     add_vector, add_column = _column_adder(writer, tile, tile.vector), _column_adder(writer, tile, 1)
     slot_type = np.dtype(writer.slot_dtype).type
     slots = writer.slot_count
+    reads_vectors = writer.program.term_cost <= tuning.MAX_CHEAP_COST  # otherwise that only takes longer to compile
 
     @device_rawkernel
     def sum_columns(o: Any, number: Any, totals: Any, down: Any, across: Any) -> None:
@@ -75,9 +76,11 @@ def _summer(writer: TileWriter, tile: Tile) -> Any:
                 for cell in unrolled(tile.cells):
                     compensate(number, totals + cell * slots, earlier_runs + cell * slots)
             columns = np.int32(min(o.width - start, np.int64(tile.columns)))
-            in_vectors = columns - columns % tile.vector
-            for k in not_unrolled(0, in_vectors, tile.vector):
-                add_vector(o, number, totals, buffer, down, across, start, k)
+            in_vectors = np.int32(0)
+            if reads_vectors:
+                in_vectors = columns - columns % tile.vector
+                for k in not_unrolled(0, in_vectors, tile.vector):
+                    add_vector(o, number, totals, buffer, down, across, start, k)
             for k in not_unrolled(in_vectors, columns):
                 add_column(o, number, totals, buffer, down, across, start, k)
         for cell in unrolled(tile.cells):
@@ -89,11 +92,10 @@ def _summer(writer: TileWriter, tile: Tile) -> Any:
 def tile_measurer(writer: TileWriter, tile: Tile, store: Store) -> Any:
     """`measure_tile(o, batch, top, left)` measures and stores the pairs of a tile."""
     program = writer.program
-    x, y = tile_steps.places_of(tile)
     list_rows = tile_steps.row_lister(tile)
     sum_columns = _summer(writer, tile)
     storer = tile_steps.storer(tile, store, program.result_dtype)
-    finish = Call("finish", program.result_dtype)
+    finish_cells = tile_steps.finisher(tile, Call("finish", program.result_dtype), writer.slot_count)
     slot_type, result_type = np.dtype(writer.slot_dtype).type, np.dtype(program.result_dtype).type
     slots, pass_count = writer.slot_count, len(program.passes)
     threads_across = 1 if tile.is_paired else tile.y.threads
@@ -108,18 +110,8 @@ def tile_measurer(writer: TileWriter, tile: Tile, store: Store) -> Any:
             if number != 0:
                 jit.syncthreads()
             sum_columns(o, number, totals, down, across)
-
-        # Pairs that need a fallback wait for a loop of their own, so that the slow path is compiled once.
         values = registers(result_type, tile.cells)
-        needs_fallback = registers(np.int32, 1)
-        waiting = np.uint64(0)
-        for cell in unrolled(tile.cells):
-            i = x.row(down, cell // tile.y.cells)
-            j = y.row(across, cell % tile.y.cells)
-            needs_fallback[0] = 0
-            values[cell] = finish(totals + cell * slots, o, i, j, needs_fallback)
-            if needs_fallback[0] != 0:
-                waiting |= bit(cell)
+        waiting = finish_cells(o, totals, values, down, across)
         storer.store_all(o, batch, top, left, down, across, values, waiting)
         storer.remeasure(o, batch, top, left, down, across, waiting)
 
@@ -148,6 +140,6 @@ def kernel_of(measure_tile: Any, writer: TileWriter, tile: Tile, store: Store, s
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
-def all_tiles(program: Program, tile: Tile, store: Store, compensates: bool) -> Kernel:
+def plain_kernel(program: Program, tile: Tile, store: Store, compensates: bool) -> Kernel:
     writer = TileWriter(program, compensates)
     return kernel_of(tile_measurer(writer, tile, store), writer, tile, store, tile.shared_bytes)

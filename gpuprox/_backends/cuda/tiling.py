@@ -95,7 +95,7 @@ def _registers_per_pair(program: Program) -> int:
 
 def _square_tile(program: Program, side: Side) -> Tile:
     """While one block waits at a barrier or stores its results, a second keeps the multiprocessor busy."""
-    fits_twice = _registers_per_pair(program) <= 2 and program.term_cost <= tuning.MAX_TWO_BLOCK_COST
+    fits_twice = _registers_per_pair(program) <= 2 and program.term_cost <= tuning.MAX_CHEAP_COST
     return Tile(side, side, program.storage_dtype, _columns(program, _STEP_BYTES), blocks=2 if fits_twice else 1)
 
 

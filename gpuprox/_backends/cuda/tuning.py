@@ -5,14 +5,13 @@ from __future__ import annotations
 from functools import cache
 
 from gpuprox._backends.base import GPU_TUNING, Tuning
-from gpuprox._backends.cuda.joint_counts import TABLE_SIZES
 
 # Tiles.
 MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend its time on rows that are not there
 MIN_THIN_LENGTH = 2048  # rows on the other side, below which any tile takes no longer than its launch
 LARGE_TILES_PER_MULTIPROCESSOR = 2  # with fewer, smaller tiles keep more of the card busy
 MAX_LARGE_TILE_COST = 6  # instructions a term, beyond which a large tile has no registers to spare
-MAX_TWO_BLOCK_COST = 20  # instructions a term, beyond which a block needs more than half of the registers
+MAX_CHEAP_COST = 20  # instructions a term, beyond which loads hardly count, and a block may need all the registers
 MIN_PAIRED_TILE_BYTES = 64  # in a row. Threads that each read a shorter one use whole sectors of memory anyway
 TILES_PER_GROUP = 16  # tiles of x that go over y together, so that the L2 cache holds what they read
 MIN_MIRRORED_COST = 64  # instructions a pair, below which scattered stores cost more than measuring it again
@@ -38,7 +37,7 @@ def tuning_of(capability: int) -> Tuning:
         ranks_by_table=True,
         max_popcount_cells=25,  # bits cost more with each cell, and a table's atomic additions collide less
         min_popcount_pairs=2**14,  # fewer leave most of the card idle, since only tables split the samples
-        max_joint_table_cells=max(TABLE_SIZES),
+        max_joint_table_cells=12288,
     )
     if capability < _FIRST_WITH_BYTE_PRODUCTS:
         return tuning
@@ -47,5 +46,6 @@ def tuning_of(capability: int) -> Tuning:
         min_screened_terms=4e10,  # the plain kernel does this in the time that the host takes to start the rounds
         max_unsampled_queries=2**62,  # the kernel gives up by itself when too many pairs survive
         sliced_widths=range(64, _WIDEST_BYTE_ROWS + 1),
+        min_sliced_rows=128,  # slicing a row takes as long as measuring it against dozens
         min_sliced_terms=2e9,  # the plain kernel does this in the time that it takes to start slicing
     )
