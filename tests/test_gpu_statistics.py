@@ -21,6 +21,7 @@ STATISTICS = {
     "spearman": (partial(gp.correlation, method="spearman"), 35, 1),
     "2 bins": (partial(gp.mutual_information, bins=2), 60, 6),
     "10 bins": (partial(gp.mutual_information, bins=10), 60, 6),
+    "64 bins": (partial(gp.mutual_information, bins=64), 60, 6),
     "100 bins": (partial(gp.mutual_information, bins=100), 60, 6),
 }
 

@@ -1,6 +1,8 @@
 """The small language of irregular loops, each written once for Numba and for `cupyx.jit`.
 
-A loop is a Python function of flat pointers and 64-bit integers, and may call other such functions of its module.
+A loop is a Python function of flat pointers and 64-bit integers, and may call other such functions. It may use `//` and
+`%` only on numbers that are not negative.
+
 Its first arguments say which jobs to run: a table and its length or, for `NumberedJobs`, the stage and the bounds of a
 range of numbers. Then come scratch space, the size of one worker's scratch, and a flag that asks it to stop. Its own
 arguments follow.
@@ -84,11 +86,6 @@ def at_difference(table: Any, a: Any, b: Any) -> Any:
     return offset(table, -b)[a]
 
 
-def quotient(a: Any, b: Any) -> Any:
-    """Of integers that are not negative."""
-    return a // b
-
-
 def increment(counters: Any, place: Any) -> None:
     """Add 1 to a 32-bit counter, to which other lanes may be adding too."""
     counters[place] += 1
@@ -129,7 +126,7 @@ def broadcast_chunk(pointer: Any) -> Any:
 
 
 PLAIN_FUNCTIONS = (
-    lane, first_job, job_step, sync, at_difference, quotient, increment,
+    lane, first_job, job_step, sync, at_difference, increment,
     count_lanes, count_earlier_lanes, first_lane, chunk_length, broadcast_chunk,
 )  # fmt: skip
 """Those that the CPU compiles as they stand. The others make pointers."""
@@ -143,10 +140,10 @@ def argument_types(jobs: Jobs, own_arguments: Sequence[Any]) -> tuple[str, ...]:
 
 
 def helpers_of(loop: Loop) -> dict[str, FunctionType]:
-    """The functions of its own module that a loop calls, directly or through others."""
+    """The functions that a loop calls, directly or through others, apart from those of the language."""
     helpers: dict[str, FunctionType] = {}
     for name in loop.__code__.co_names:
         value = loop.__globals__.get(name)
-        if isinstance(value, FunctionType) and value.__module__ == loop.__module__:
+        if isinstance(value, FunctionType) and value.__module__ != __name__:
             helpers |= {name: value, **helpers_of(value)}
     return helpers

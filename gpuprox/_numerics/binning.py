@@ -9,8 +9,9 @@ import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.operands import Lookup
+from gpuprox._compiler.loops import NumberedJobs
 from gpuprox._inputs.limits import Limits
-from gpuprox._numerics import binning_loops
+from gpuprox._numerics.binning_loops import aim_of, ends_before, frequency_edges
 from gpuprox._numerics.ranks import count_before, run_starts
 from gpuprox._types import Array, DType, Namespace, dtype_name, widest_float
 
@@ -18,18 +19,20 @@ _MAX_COMPARED_CUTS = 24  # beyond this, a binary search is quicker
 _MAX_INT8_CUTS = 126
 
 
-def equipartition(backend: Backend, run_at: Callable[[Array], tuple[Array, Array]], n: Array, bins: int) -> Array:
-    """The inner edges of at most `bins` runs of sorted places. Those not needed are `n`, which has one column.
+def equipartition(
+    backend: Backend, run_at: Callable[[Array], tuple[Array, Array]], n: Array, bins: int, has_many_runs: Array = 1
+) -> Array:
+    """The inner edges of at most `bins` bins of sorted places. Those not needed are `n`, which has one column.
 
-    `run_at(places)` gives the bounds of the groups that must stay whole. Each run aims at an equal share of what is
-    left, and takes a group unless that leaves it at least as far from its aim.
+    `run_at(places)` gives the bounds of the runs that must stay whole. The rule is in `binning_loops.py`.
     """
     xp = backend.xp
     opened = n * 0
     edges = []
     for bins_left in range(bins, 1, -1):
-        first, end = run_at(xp.clip(xp.minimum(opened + (n - opened) // bins_left, n - 1), min=0))
-        before = (first > opened) & ((first + end - 2 * opened) * bins_left >= 2 * (n - opened))
+        aim = xp.minimum(aim_of(opened, n, bins_left, has_many_runs), n - 1)
+        first, end = run_at(xp.clip(aim, min=0))
+        before = (first > opened) & ends_before(first, end, opened, n, bins_left)
         opened = xp.minimum(xp.where(before, first, end), n)
         edges.append(opened)
     return xp.concat(edges or [n[..., :0]], axis=-1)
@@ -68,8 +71,8 @@ def _frequency_cuts_by_loop(backend: Backend, rows: Array, bins: int) -> Array:
     dtype = "float32" if dtype_name(rows) == "float16" else dtype_name(rows)
     ordered = backend.contiguous(xp.sort(rows, axis=-1, stable=False), dtype)
     edges = xp.empty((count, bins), dtype=xp.int64, device=backend.device)
-    jobs = np.column_stack([np.arange(count), np.full(count, bins * width.bit_length())])
-    backend.run_loop(binning_loops.frequency_edges, jobs, 1, (ordered, width, bins, edges), Limits())
+    jobs = NumberedJobs(counts=np.array([[count]]), work=np.array([bins * width.bit_length()]))
+    backend.run_loop(frequency_edges, jobs, 0, (ordered, width, bins, edges), Limits())
     return cuts_at(backend, ordered, edges[:, :-1], edges[:, -1:])
 
 
@@ -90,14 +93,9 @@ def frequency_cuts(backend: Backend, rows: Array, bins: int) -> Array:
             return places, places + 1
         return count(ordered < near[:, 1:2]), count(ordered <= near[:, 1:2])
 
-    edges = equipartition(backend, run_at, n, min(bins, rows.shape[-1]))
-    has_few_values = count(run_starts(xp, ordered)) - (rows.shape[-1] - n) <= bins
-    if backend.may_be_true(xp.any(has_few_values)):
-        ends = [n * 0]
-        for _ in range(edges.shape[-1]):
-            ends.append(run_at(xp.clip(ends[-1], max=rows.shape[-1] - 1))[1])
-            ends[-1] = xp.maximum(ends[-1], ends[-2])
-        edges = xp.where(has_few_values, xp.concat(ends, axis=-1)[:, 1:], edges)
+    run_counts = count(run_starts(xp, ordered)) - (rows.shape[-1] - n)  # each NaN starts a run
+    has_many_runs = xp.astype(run_counts > bins, backend.index_dtype)
+    edges = equipartition(backend, run_at, n, min(bins, rows.shape[-1]), has_many_runs)
     return cuts_at(backend, ordered, edges, n)
 
 

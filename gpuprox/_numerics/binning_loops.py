@@ -1,4 +1,8 @@
-"""The loop that finds the edges of bins of equal frequency. See `_compiler/loops.py`, and `binning.py` for the rule."""
+"""The rule for bins of equal frequency, and the loop that applies it on a GPU. See `_compiler/loops.py`.
+
+Bins are filled in turn along a sorted row of n values. Each aims at an equal share of what is left, and ends before or
+after the run of equal values at its aim. The rule is plain arithmetic, so that it serves arrays and loops alike.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._compiler.loops import ONE, ZERO, first_job, job_step, lane, offset
+from gpuprox._compiler.loops import ZERO, first_job, job_step, lane, offset
 
-JOB_SIZE = 2  # a row, and its work
+INFINITY = np.float32(np.inf)
 
 
-def present_count(row: Any, width: Any) -> Any:
-    """NaN comes last in a sorted row."""
+def aim_of(opened: Any, n: Any, bins_left: Any, has_many_runs: Any) -> Any:
+    """For a bin that starts at `opened`. `has_many_runs` is 1, or 0 if there are enough bins to give each run one."""
+    return opened + has_many_runs * ((n - opened) // bins_left)
+
+
+def ends_before(first: Any, end: Any, opened: Any, n: Any, bins_left: Any) -> Any:
+    """Whether a bin that is not empty leaves out a run, because with it the bin would be no nearer to its share."""
+    return (first + end - 2 * opened) * bins_left >= 2 * (n - opened)
+
+
+def count_below(row: Any, length: Any, value: Any, or_equal: Any) -> Any:
+    """By a binary search. NaN comes last in a sorted row, and is below nothing."""
     low = ZERO
-    high = width
+    high = length
     while low < high:
         middle = (low + high) >> 1
-        if row[middle] == row[middle]:
+        if row[middle] < value or (or_equal and row[middle] == value):
             low = middle + 1
         else:
             high = middle
@@ -27,57 +41,39 @@ def present_count(row: Any, width: Any) -> Any:
 def run_start(row: Any, place: Any) -> Any:
     if place == 0 or row[place - 1] != row[place]:
         return place
-    low = ZERO
-    high = place
-    while low < high:
-        middle = (low + high) >> 1
-        if row[middle] < row[place]:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    return count_below(row, place, row[place], False)
 
 
 def run_end(row: Any, place: Any, n: Any) -> Any:
-    low = place + 1
-    if low == n or row[low] != row[place]:
-        return low
-    high = n
-    while low < high:
-        middle = (low + high) >> 1
-        if row[middle] == row[place]:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    if place + 1 == n or row[place + 1] != row[place]:
+        return place + 1
+    return count_below(row, n, row[place], True)
+
+
+def has_more_runs(row: Any, n: Any, bins: Any) -> Any:
+    place = ZERO
+    for _ in range(ZERO, bins):
+        if place < n:
+            place = run_end(row, place, n)
+    return place < n
 
 
 def frequency_edges(
-    jobs: Any, job_count: Any, scratch: Any, scratch_size: Any, stop: Any,
+    stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
     ordered: Any, width: Any, bins: Any, all_edges: Any,
 ) -> None:  # fmt: skip
-    """For each sorted row, where each of its bins ends. The last edge is its number of values that are not NaN."""
-    for number in range(first_job(), job_count * (ONE if lane() == 0 else ZERO), job_step()):
-        row = offset(ordered, jobs[JOB_SIZE * number] * width)
-        edges = offset(all_edges, jobs[JOB_SIZE * number] * bins)
-        n = present_count(row, width)
-
-        # A bin for each distinct value, which stands if it takes in them all.
+    """Where each bin ends. A job is a sorted row, whose last edge is its number of values that are not NaN."""
+    if lane() != 0:
+        return
+    for number in range(first_number + first_job(), end_number, job_step()):
+        row = offset(ordered, number * width)
+        n = count_below(row, width, INFINITY, True)
+        has_many_runs = np.int64(has_more_runs(row, n, bins))
         opened = ZERO
         for k in range(ZERO, bins):
             if opened < n:
-                opened = run_end(row, opened, n)
-            edges[k] = opened
-
-        if opened < n:
-            opened = ZERO
-            for k in range(ZERO, bins):
-                bins_left = bins - k
-                if opened < n:
-                    share = np.int64(np.float64(n - opened) / np.float64(bins_left))  # a GPU's loops have no //
-                    aim = min(opened + share, n - 1)
-                    first = run_start(row, aim)
-                    end = run_end(row, aim, n)
-                    stops_before = first > opened and (first + end - 2 * opened) * bins_left >= 2 * (n - opened)
-                    opened = first if stops_before else end
-                edges[k] = opened
+                aim = min(aim_of(opened, n, bins - k, has_many_runs), n - 1)
+                first = run_start(row, aim)
+                end = run_end(row, aim, n)
+                opened = first if first > opened and ends_before(first, end, opened, n, bins - k) else end
+            all_edges[number * bins + k] = opened

@@ -38,9 +38,9 @@ from gpuprox._compiler.loops import (
     job_step,
     lane,
     offset,
-    quotient,
     sync,
 )
+from gpuprox._numerics.binning_loops import ends_before
 
 PAD = 32  # a run of this many values is whole vectors on any processor, and one warp
 HEADER = PAD  # of a pair's tables. Its first entry is the number of clumps
@@ -118,7 +118,7 @@ def equipartition(edges: Any, groups: Any, bins: Any) -> Any:
     g = ONE
     while g < groups:
         tried = min(g + lane(), groups - 1)
-        opens = (np.int64(edges[tried]) + edges[tried + 1] - 2 * opened) * (bins - closed) >= 2 * (n - opened)
+        opens = ends_before(np.int64(edges[tried]), edges[tried + 1], opened, n, bins - closed)
         g = min(g + first_lane(opens), groups - 1)
         any_opens = np.int64(count_lanes(opens) != 0)
         start = np.int64(edges[g])
@@ -140,7 +140,7 @@ def label_rows(
     """Equipartition variables: give each point its row, and count the rows. A job is a pass and a variable."""
     edges = as_int32(offset(scratch, first_job() * scratch_size))
     for number in range(first_number + first_job(), end_number, job_step()):
-        place = quotient(number, variable_count)
+        place = number // variable_count
         order = offset(orderings, (number - place * variable_count) * 3 * n)
         tie_starts = offset(order, n)
         for k in range(lane(), n, LANES):
@@ -309,10 +309,10 @@ def best_columns(
     points = offset(scratch, first_job() * scratch_size)
     tables = offset(points, pitch_of(n))
     for number in range(first_number + first_job(), end_number, job_step()):
-        k = quotient(number, height * width)
+        k = number // (height * width)
         one = offset(passes, k * PASS_SIZE)
         pair = number - k * height * width
-        i = quotient(pair, width)
+        i = pair // width
         row_labels = offset(labels, (one[PLACE] * height + i) * n)
         ordering = offset(orderings, (pair - i * width) * 3 * n)
         start_tables(one, row_labels, ordering, x_log_x, n, as_int32(points), tables)
@@ -334,10 +334,10 @@ def fill_tables(
     """Start the tables of a block of pairs, each in `pair_size` of the workspace. A job is a pass and a pair."""
     points = as_int32(offset(scratch, first_job() * scratch_size))
     for number in range(first_number + first_job(), end_number, job_step()):
-        k = quotient(number, block_size)
+        k = number // block_size
         one = offset(passes, k * PASS_SIZE)
         in_block = number - k * block_size
-        i = quotient(first_pair + in_block, width)
+        i = (first_pair + in_block) // width
         row_labels = offset(labels, (one[PLACE] * height + i) * n)
         ordering = offset(orderings, (first_pair + in_block - i * width) * 3 * n)
         tables = offset(workspace, in_block * pair_size + one[TABLES_START])
@@ -369,11 +369,11 @@ def recurrence_stage(
     of its stage writes.
     """
     for number in range(first_number + first_job(), end_number, job_step()):
-        job = quotient(number, block_size)
+        job = number // block_size
         in_block = number - job * block_size
         one = pass_of_job(passes, pass_count, job)
         tables = offset(workspace, in_block * pair_size + one[TABLES_START])
-        panels_ahead = quotient(job - one[JOBS_BEFORE], one[LINE_GROUPS])
+        panels_ahead = (job - one[JOBS_BEFORE]) // one[LINE_GROUPS]
         group = job - one[JOBS_BEFORE] - panels_ahead * one[LINE_GROUPS]
         front = (stage - group) * PANEL_EDGES
         panel_start = front + panels_ahead * PANEL_EDGES

@@ -110,7 +110,19 @@ end_group_of_copies = Call("end_group_of_copies")
 load_matrices = Call("load_matrices")
 multiply_bytes = Call("multiply_bytes")
 
-C_TYPES = {"float32": "float", "float64": "double", "int8": "signed char", "int32": "int", "int64": "long long"}
+C_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned int",
+    "uint64": "unsigned long long",
+    "float32": "float",
+    "float64": "double",
+}
 
 
 def shared_at(dtype: str) -> Call:

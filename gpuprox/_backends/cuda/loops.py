@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from gpuprox._backends.cuda import intrinsics
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.intrinsics import WARP
 from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, registers, source_of
@@ -32,7 +33,6 @@ _BROADCAST = """
     __syncthreads();
     return chunk;
 """
-_C_TYPES = {None: "void", "int64": "long long", "int32*": "int*", "int64*": "long long*"}
 # The functions of the loop language: what each returns, its parameters and its body.
 _FUNCTIONS = {
     "lane": ("int64", "", "return threadIdx.x;"),
@@ -41,7 +41,6 @@ _FUNCTIONS = {
     "sync": (None, "", "__syncthreads();"),
     "as_int32": ("int32*", "long long* pointer", "return (int*)pointer;"),
     "at_difference": ("int64", "long long* table, int a, int b", "return table[a - b];"),
-    "quotient": ("int64", "unsigned long long a, unsigned long long b", "return a / b;"),
     "increment": (None, "int* counters, long long place", "atomicAdd(counters + place, 1);"),
     "count_lanes": ("int64", "bool condition", f"return __popc({_BALLOT});"),
     "count_earlier_lanes": ("int64", "bool condition", f"return __popc({_BALLOT} & ((1u << threadIdx.x) - 1));"),
@@ -59,16 +58,17 @@ class _EmptyChunk(Call):
 @cache
 def _source(loop: loops.Loop, types: tuple[str, ...]) -> str:
     """Transpile the loop and its helpers, with the names of the loop language bound to their meaning on a GPU."""
-    names: dict[str, Any] = {**loop.__globals__, "LANES": np.int64(WARP), "CHUNK": np.int64(_CHUNK)}
-    names["empty_chunk"] = _EmptyChunk("empty_chunk")
-    functions = [f"constexpr int CHUNK = {_CHUNK};"]
+    helpers: dict[str, Any] = {"offset": loops.offset, **loops.helpers_of(loop)}
+    names = {name: value for function in (*helpers.values(), loop) for name, value in function.__globals__.items()}
+    names |= {"LANES": np.int64(WARP), "CHUNK": np.int64(_CHUNK), "empty_chunk": _EmptyChunk("empty_chunk")}
+    functions = [intrinsics.SOURCE, f"constexpr int CHUNK = {_CHUNK};"]
     for name, (returns, parameters, body) in _FUNCTIONS.items():
         names[name] = Call(f"loop_{name}", returns)
-        functions.append(f"__device__ inline {_C_TYPES[returns]} loop_{name}({parameters}) {{ {body} }}")
-    helpers: dict[str, Any] = {"offset": loops.offset, **loops.helpers_of(loop)}
+        functions.append(f"__device__ inline {names[name].returns} loop_{name}({parameters}) {{ {body} }}")
     for name, helper in helpers.items():
         names[name] = device_function(FunctionType(helper.__code__, names))
-    kernel, occupancy = FunctionType(loop.__code__, names), (WARP, _WARPS_PER_MULTIPROCESSOR)
+    kernel = FunctionType(loop.__code__, names)
+    occupancy = WARP, _WARPS_PER_MULTIPROCESSOR
     source = source_of(kernel, list(map(jit_type, types)), "\n".join(functions), occupancy)
     return source.replace(f"void {loop.__name__}(", "void kernel(")
 
