@@ -10,7 +10,6 @@ from sklearn.metrics import mutual_info_score
 from test_cuda import check_compiles
 
 import gpuprox as gp
-from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._inputs.limits import Limits
 from gpuprox._numerics.ranks import Sorted
 from gpuprox.association import _mic_jobs
@@ -21,9 +20,7 @@ from gpuprox.association._variables import read_columns, to_backend
 @pytest.fixture
 def spread(monkeypatch, spy):
     """Spread every recurrence over many workers, on the CPU too. Gives the calls that do so."""
-    tuning = Cpu().tuning._replace(loop_workers=4096)
-    monkeypatch.setattr(Cpu, "tuning", tuning)
-    monkeypatch.setattr(_mic_jobs, "_MAX_UNSPREAD_WORK", 0)
+    monkeypatch.setattr(_mic_jobs.LoopPartitioner, "_is_spread", lambda _, passes, __: np.full(len(passes.bins), True))
     return spy(_mic_jobs.LoopPartitioner, "_run_stages")
 
 

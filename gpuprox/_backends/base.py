@@ -62,12 +62,16 @@ class Tuning(NamedTuple):
     """The most pairs of columns that are quickest counted one by one. It needs `xp.bincount`."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
-    loop_workers: int = 0
-    """About how many jobs of a loop fill a GPU. With 0, workers are few and quick, so no job is worth splitting."""
+    loop_workers: int = 1
+    """About how many jobs of a loop it takes to fill the device."""
+    min_spread_work: float = math.inf
+    """The least work, in additions, for which one job of a loop is worth spreading over many workers."""
+    max_unspread_work: float = math.inf
+    """The most work that one worker is given, even when there are jobs for them all."""
 
 
 HOST_TUNING = Tuning(block_numbers=2**18, max_block_bytes=2**25)
-GPU_TUNING = Tuning(block_numbers=2**22, loop_workers=4096)
+GPU_TUNING = Tuning(block_numbers=2**22)
 
 
 class LoopRunner(Protocol):

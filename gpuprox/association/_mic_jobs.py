@@ -24,8 +24,6 @@ _WORK_PER_COUNT = 16
 _WORK_PER_LOOKUP = 4
 
 # On a GPU, a long recurrence is spread over many warps.
-_MIN_SPREAD_WORK = 1e6  # a warp does less than this in the time of a few launches
-_MAX_UNSPREAD_WORK = 1.5e7  # more would make launches long, and the tables of thousands of warps too large
 _MAX_WORKSPACE_BYTES = 2**30  # the tables of enough pairs to fill any GPU
 _WORKSPACE_SHARE = Share.SCRATCH / 2  # the rest is for the labels, and for the workers' lines of points
 
@@ -138,12 +136,10 @@ class LoopPartitioner(Partitioner):
 
     def _is_spread(self, passes: _Passes, pair_count: int) -> np.ndarray:
         """Whether one worker would be at a pass for too long, or for long after the others have ended."""
-        workers = self.backend.tuning.loop_workers
+        tuning = self.backend.tuning
         work = passes.recurrence_work
-        if not workers:
-            return np.zeros(len(work), bool)
-        even_share = pair_count * np.sum(work + passes.counting_work(self.n)) / workers
-        return work > min(max(even_share, _MIN_SPREAD_WORK), _MAX_UNSPREAD_WORK)
+        even_share = pair_count * np.sum(work + passes.counting_work(self.n)) / tuning.loop_workers
+        return work > min(max(even_share, tuning.min_spread_work), tuning.max_unspread_work)
 
     def _run_whole(self, passes: _Passes, tile: _Tile, gains: Array) -> Array:
         """Give each pass of a pair to one worker. Returns the tables of a worker."""

@@ -16,9 +16,11 @@ import numpy as np
 from cupy_backends.cuda.libs import cublas
 from cupyx import jit
 
+from gpuprox._backends.cuda import intrinsics
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.elementwise import sum_of_parts
-from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, registers, source_of
+from gpuprox._backends.cuda.tile_steps import thread
+from gpuprox._backends.cuda.transpile import Call, device_rawkernel, jit_type, registers, source_of, unrolled
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
@@ -37,57 +39,52 @@ _MAX_BLOCKS_PER_MULTIPROCESSOR = 8  # more splits could gain no more than the la
 _MAX_PARTS_PER_INPUT = 3  # the size of the partial results, against that of the input
 
 _fma = Call("fmaf", "float32")
-_divide = Call("divide", "int64")
-_DIVIDE = "__device__ inline long long divide(long long a, long long b) { return a / b; }"
 
 
 @cache
 def _source(side: int) -> str:
     """A block of threads sums a square tile of pairs of columns, over one split of the rows."""
     tile_width = _THREADS_PER_SIDE * side
-    tile_bits = tile_width.bit_length() - 1
     cell_count = side * side
     rows_per_load = _THREADS // tile_width
     run = min(side, 4)
 
-    def column_of_thread(thread: Any, c: Any) -> Any:
+    @device_rawkernel
+    def column_in_tile(thread_number: Any, cell: Any) -> Any:
         # A thread's columns come in runs of up to four, which it loads from shared memory as one vector.
-        return (c & -run) * _THREADS_PER_SIDE + thread * run + (c & (run - 1))
+        # With the factor `run` taken out, as in `tile_steps.py`, the largest tile would spill registers.
+        return cell // run * run * _THREADS_PER_SIDE + thread_number * run + cell % run
 
-    def load_rows(loaded: Any, column: Any, width: Any, start: Any, stop: Any) -> None:
+    @device_rawkernel
+    def load(loaded: Any, column: Any, width: Any, start: Any, stop: Any) -> None:
         # A thread's share of one step. Zeros stand in for rows past the end.
-        first = start + np.int64(np.int32(jit.threadIdx.x) >> tile_bits)
-        for r in jit.range(side, unroll=True):
+        first = start + np.int64(thread() // tile_width)
+        for r in unrolled(side):
             row = first + r * rows_per_load
             loaded[r] = column[row * width] if row < stop else np.float32(0)
-
-    column_in_tile = device_function(column_of_thread)
-    load = device_function(load_rows)
 
     def kernel(
         x: Any, y: Any, out: Any, n: Any, x_width: Any, y_width: Any,
         rows_per_split: Any, splits: Any, first_block: Any, is_symmetric: Any,
     ) -> None:  # fmt: skip
-        x_tiles = (x_width + tile_width - 1) >> tile_bits
-        y_tiles = (y_width + tile_width - 1) >> tile_bits
+        x_tiles = (x_width + tile_width - 1) // tile_width
+        y_tiles = (y_width + tile_width - 1) // tile_width
         block = first_block + np.int64(jit.blockIdx.x)
-        part = _divide(block, x_tiles * y_tiles)
-        tile = block - part * x_tiles * y_tiles
-        tile_row = _divide(tile, y_tiles)
-        top = tile_row * tile_width
-        left = (tile - tile_row * y_tiles) * tile_width
+        part = block // (x_tiles * y_tiles)
+        tile = block % (x_tiles * y_tiles)
+        top = tile // y_tiles * tile_width
+        left = tile % y_tiles * tile_width
         if is_symmetric != 0 and left < top:
             return
-        batch = _divide(part, splits)
-        start = (part - batch * splits) * rows_per_split
+        batch = part // splits
+        start = part % splits * rows_per_split
         stop = min(start + rows_per_split, n)
 
-        thread = np.int32(jit.threadIdx.x)
-        across = thread & (_THREADS_PER_SIDE - 1)
-        down = thread >> 4
+        across = thread() % _THREADS_PER_SIDE
+        down = thread() // _THREADS_PER_SIDE
         # The last column stands in for any past the edge.
-        x_column = x + (batch * n * x_width + min(top + (thread & (tile_width - 1)), x_width - 1))
-        y_column = y + (batch * n * y_width + min(left + (thread & (tile_width - 1)), y_width - 1))
+        x_column = x + (batch * n * x_width + min(top + thread() % tile_width, x_width - 1))
+        y_column = y + (batch * n * y_width + min(left + thread() % tile_width, y_width - 1))
         x_tile = jit.shared_memory(np.float32, _ROWS_PER_STEP * tile_width, alignment=16)
         y_tile = jit.shared_memory(np.float32, _ROWS_PER_STEP * tile_width, alignment=16)
         x_next = registers(np.float32, side)
@@ -96,7 +93,7 @@ def _source(side: int) -> str:
         b = registers(np.float32, side)
         recent = registers(np.float32, cell_count)
         earlier = registers(np.float32, cell_count)
-        for cell in jit.range(cell_count, unroll=True):
+        for cell in unrolled(cell_count):
             recent[cell] = 0
             earlier[cell] = 0
 
@@ -104,35 +101,35 @@ def _source(side: int) -> str:
         load(y_next, y_column, y_width, start, stop)
         for row in range(start, stop, np.int64(_ROWS_PER_STEP)):
             # Share this step's rows, and start to load the next step's.
-            for r in jit.range(side, unroll=True):
-                x_tile[r * _THREADS + thread] = x_next[r]
-                y_tile[r * _THREADS + thread] = y_next[r]
+            for r in unrolled(side):
+                x_tile[r * _THREADS + thread()] = x_next[r]
+                y_tile[r * _THREADS + thread()] = y_next[r]
             jit.syncthreads()
             load(x_next, x_column, x_width, row + _ROWS_PER_STEP, stop)
             load(y_next, y_column, y_width, row + _ROWS_PER_STEP, stop)
 
             # Accumulate.
-            for k in jit.range(_ROWS_PER_STEP, unroll=True):
-                for r in jit.range(side, unroll=True):
+            for k in unrolled(_ROWS_PER_STEP):
+                for r in unrolled(side):
                     a[r] = x_tile[k * tile_width + column_in_tile(down, r)]
                     b[r] = y_tile[k * tile_width + column_in_tile(across, r)]
-                for r in jit.range(side, unroll=True):
-                    for c in jit.range(side, unroll=True):
+                for r in unrolled(side):
+                    for c in unrolled(side):
                         recent[r * side + c] = _fma(a[r], b[c], recent[r * side + c])
             jit.syncthreads()
 
             # Compensate: add the recent terms to the earlier ones, and go on from what rounding lost.
             if ((row + _ROWS_PER_STEP) & (_PLAIN_FLOAT32_ROWS - 1)) == 0:
-                for cell in jit.range(cell_count, unroll=True):
+                for cell in unrolled(cell_count):
                     after = earlier[cell] + recent[cell]
                     recent[cell] -= after - earlier[cell]
                     earlier[cell] = after
 
         # Store.
         matrix = out + part * x_width * y_width
-        for r in jit.range(side, unroll=True):
+        for r in unrolled(side):
             i = top + column_in_tile(down, r)
-            for c in jit.range(side, unroll=True):
+            for c in unrolled(side):
                 j = left + column_in_tile(across, c)
                 if i < x_width and j < y_width:
                     total = earlier[r * side + c] + recent[r * side + c]
@@ -140,7 +137,7 @@ def _source(side: int) -> str:
                     if is_symmetric != 0 and left != top:
                         matrix[j * y_width + i] = total
 
-    return source_of(kernel, [jit_type("float32*")] * 3 + [jit_type("int64")] * 7, _DIVIDE)
+    return source_of(kernel, [jit_type("float32*")] * 3 + [jit_type("int64")] * 7, intrinsics.SOURCE)
 
 
 def _tile_count(side: int, x_width: int, y_width: int, upper_only: bool) -> int:

@@ -16,17 +16,19 @@ import numpy as np
 
 from gpuprox._backends.cuda.device import Device
 from gpuprox._backends.cuda.expressions import Row, Tracer, Value, c_type
+from gpuprox._backends.cuda.intrinsics import WARP
+from gpuprox._backends.cuda.kernels import KEPT_KERNELS
 from gpuprox._backends.operands import Lookup, Positions
 from gpuprox._types import Array
 
 _THREADS = 256  # in a block
-_BLOCK_WIDTH = 32  # the columns of a block, which a warp reads as whole cache lines
+_BLOCK_WIDTH = WARP  # the columns of a block, which a warp reads as whole cache lines
 _STORED_ROWS_PER_THREAD = 8  # enough loads in flight, and enough work to pay for a thread's addresses
 _MIN_SUMMED_ROWS_PER_THREAD = 64  # fewer take less time than the second launch that adds up partial sums
 _MAX_SUMMED_ROWS_PER_THREAD = 2048  # a plain sum of these is within 2.3e-13 of the size of its terms
 _SUMMING_BLOCKS_PER_MULTIPROCESSOR = 8  # as many as it holds at once
-_KEPT_KERNELS = 512
 
+# This is C because its parameters vary in number, and each must be `__restrict__` for loads to leave the loop.
 # The grid has one axis, since the other two are short. `1 << width_bits` is the width of a block.
 _KERNEL = """
 extern "C" __global__ void kernel(
@@ -88,7 +90,7 @@ def _traced_operand(tracer: Tracer, name: str, kind: _Kind) -> tuple[Value | Row
     return tracer.define(element.format("j"), kind.dtype), parameters
 
 
-@lru_cache(maxsize=_KEPT_KERNELS)
+@lru_cache(maxsize=KEPT_KERNELS)
 def _kernel(
     function: Callable[..., Any], kinds: tuple[_Kind, ...], constants: tuple[tuple[str, Any], ...], sums: bool
 ) -> _Kernel:

@@ -12,46 +12,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_C_TYPES = {
-    "bool": "bool",
-    "int8": "signed char",
-    "int16": "short",
-    "int32": "int",
-    "int64": "long long",
-    "uint8": "unsigned char",
-    "uint16": "unsigned short",
-    "uint32": "unsigned int",
-    "uint64": "unsigned long long",
-    "float32": "float",
-    "float64": "double",
-}
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
+from gpuprox._backends.cuda import lower
+from gpuprox._backends.cuda.intrinsics import C_TYPES
+
+# Those of a measure's program, with these for integers and for values of any dtype.
+_EXPRESSIONS = lower._EXPRESSIONS | {
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",
     "bitwise_right_shift": "{0} >> {1}",
-    "logical_not": "!{0}",
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
     "abs": "{0} < 0 ? -{0} : {0}",
-    "isnan": "{0} != {0}",
     "sqrt": "sqrt({0})",
     "log": "log({0})",
 }
-_CONSTANTS_OF_NUMPY = {*_C_TYPES, "isdtype", "iinfo", "__array_namespace_info__"}
+_CONSTANTS_OF_NUMPY = {*C_TYPES, "isdtype", "iinfo", "__array_namespace_info__"}
 
 
 def c_type(dtype: Any) -> str:
-    return _C_TYPES[np.dtype(dtype).name]
+    return C_TYPES[np.dtype(dtype).name]
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Value]:
@@ -85,8 +64,8 @@ class Value:
     __rtruediv__ = _operator("divide", is_reflected=True)
     __lt__ = _operator("less")
     __le__ = _operator("less_equal")
-    __gt__ = _operator("greater")
-    __ge__ = _operator("greater_equal")
+    __gt__ = _operator("less", is_reflected=True)
+    __ge__ = _operator("less_equal", is_reflected=True)
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __and__ = _operator("bitwise_and")
@@ -145,7 +124,8 @@ class Tracer:
 
     def where(self, condition: Value, chosen: Any, other: Any) -> Value:
         dtype = np.result_type(_sample(chosen), _sample(other))
-        return self.define(f"{condition.name} ? {_code(chosen, dtype)} : {_code(other, dtype)}", dtype)
+        codes = condition.name, _code(chosen, dtype), _code(other, dtype)
+        return self.define(_EXPRESSIONS["where"].format(*codes), dtype)
 
     def clip(self, value: Value, min: Any = None, max: Any = None) -> Value:
         if min is not None:

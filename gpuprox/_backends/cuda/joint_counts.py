@@ -9,30 +9,24 @@ import cupy
 import numpy as np
 from cupyx import jit
 
+from gpuprox._backends.cuda import intrinsics, tuning
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.elementwise import column_sums, sum_of_parts
-from gpuprox._backends.cuda.transpile import Call, jit_type, registers, source_of
+from gpuprox._backends.cuda.intrinsics import WARP
+from gpuprox._backends.cuda.transpile import Call, jit_type, registers, source_of, unrolled
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
 
-# A kernel for each, since a smaller table leaves room for more warps. The largest takes all 48 KiB of a block.
-TABLE_SIZES = (1024, 4096, 12288)
-_WARP = 32
 _LOADS_IN_FLIGHT = 4  # samples that a lane reads before it counts the first
-_WARPS_PER_MULTIPROCESSOR = 32  # with fewer pairs than this, the samples are split among warps too
-_MIN_SAMPLES_PER_SPLIT = 2**14  # fewer take less time than the launches that add up the tables
-_MIN_SAMPLES_PER_CELL = 8  # of a split, so that its table of floats is no larger than its codes
 _INSTRUCTIONS_PER_SAMPLE = 16
 
 _increment = Call("increment")
 _log = Call("log", "float64")
-_divide = Call("divide", "int64")
 _sum_of_lanes = Call("sum_of_lanes", "float64")
 _FUNCTIONS = f"""
 __device__ inline void increment(unsigned *cell) {{ atomicAdd(cell, 1u); }}
-__device__ inline long long divide(long long a, long long b) {{ return a / b; }}
 __device__ inline double sum_of_lanes(double value) {{
-  for (int apart = {_WARP // 2}; apart; apart /= 2) value += __shfl_xor_sync(0xffffffff, value, apart);
+  for (int apart = {WARP // 2}; apart; apart /= 2) value += __shfl_xor_sync(0xffffffff, value, apart);
   return value;
 }}"""
 
@@ -46,14 +40,14 @@ def _source(x_dtype: str, y_dtype: str, table_size: int, stores_tables: bool) ->
         samples_per_split: Any, first_pair: Any, mirrors: Any,
     ) -> None:  # fmt: skip
         pair = first_pair + np.int64(jit.blockIdx.x)
-        i = _divide(pair, y_count)
-        j = pair - i * y_count
+        i = pair // y_count
+        j = pair % y_count
         if mirrors != 0 and j < i:
             return
         lane = np.int64(jit.threadIdx.x)
         split = np.int64(jit.blockIdx.y)
         table = jit.shared_memory(np.uint32, table_size)
-        for cell in range(lane, cells, np.int64(_WARP)):
+        for cell in range(lane, cells, np.int64(WARP)):
             table[cell] = np.uint32(0)
         jit.syncthreads()
 
@@ -61,25 +55,25 @@ def _source(x_dtype: str, y_dtype: str, table_size: int, stores_tables: bool) ->
         a = registers(np.int32, _LOADS_IN_FLIGHT)
         b = registers(np.int32, _LOADS_IN_FLIGHT)
         stop = min((split + 1) * samples_per_split, n)
-        for first in range(split * samples_per_split + lane, stop, np.int64(_WARP * _LOADS_IN_FLIGHT)):
-            for k in jit.range(_LOADS_IN_FLIGHT, unroll=True):
+        for first in range(split * samples_per_split + lane, stop, np.int64(WARP * _LOADS_IN_FLIGHT)):
+            for k in unrolled(_LOADS_IN_FLIGHT):
                 a[k] = -1
                 b[k] = -1
-                if first + k * _WARP < stop:
-                    a[k] = np.int32(x[i * n + first + k * _WARP])
-                    b[k] = np.int32(y[j * n + first + k * _WARP])
-            for k in jit.range(_LOADS_IN_FLIGHT, unroll=True):
+                if first + k * WARP < stop:
+                    a[k] = np.int32(x[i * n + first + k * WARP])
+                    b[k] = np.int32(y[j * n + first + k * WARP])
+            for k in unrolled(_LOADS_IN_FLIGHT):
                 if (a[k] | b[k]) >= 0:
                     _increment(table + (a[k] * np.int32(y_levels) + b[k]))
         jit.syncthreads()
 
         # Store.
         if stores_tables:
-            for cell in range(lane, cells, np.int64(_WARP)):
+            for cell in range(lane, cells, np.int64(WARP)):
                 out[(split * cells + cell) * x_count * y_count + pair] = np.float64(table[cell])
         else:
             total = np.float64(0)
-            for cell in range(lane, cells, np.int64(_WARP)):
+            for cell in range(lane, cells, np.int64(WARP)):
                 count = np.float64(table[cell])
                 if count > 1:
                     total += count * _log(count)
@@ -90,7 +84,7 @@ def _source(x_dtype: str, y_dtype: str, table_size: int, stores_tables: bool) ->
                     out[j * y_count + i] = total
 
     pointers = [jit_type(f"{dtype}*") for dtype in (x_dtype, y_dtype, "float64")]
-    return source_of(kernel, pointers + [jit_type("int64")] * 8, _FUNCTIONS)
+    return source_of(kernel, pointers + [jit_type("int64")] * 8, intrinsics.SOURCE + _FUNCTIONS)
 
 
 def _count_log_count(xp: Namespace, count: Array) -> tuple[Array]:
@@ -103,13 +97,14 @@ def joint_count_sums(gpu: Device, x: Array, y: Array, x_levels: int, y_levels: i
     y_count = y.shape[0]
     pairs = x_count * y_count
     cells = x_levels * y_levels
-    wanted_splits = max(1, _WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors // pairs)
-    samples_per_split = max(-(-n // wanted_splits), _MIN_SAMPLES_PER_SPLIT, _MIN_SAMPLES_PER_CELL * cells)
+    wanted_splits = max(1, tuning.COUNTING_WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors // pairs)
+    fewest_samples = max(tuning.MIN_SAMPLES_PER_SPLIT, tuning.MIN_SAMPLES_PER_CELL * cells)
+    samples_per_split = max(-(-n // wanted_splits), fewest_samples)
     splits = -(-n // samples_per_split)
     is_split = splits > 1
     mirrors = y is x and not is_split
 
-    table_size = next(size for size in TABLE_SIZES if size >= cells)
+    table_size = next(size for size in tuning.JOINT_TABLE_SIZES if size >= cells)
     source = _source(x.dtype.name, y.dtype.name, table_size, stores_tables=is_split)
     out = cupy.empty((splits, cells, pairs) if is_split else (x_count, y_count), np.float64)
     x_codes = cupy.ascontiguousarray(x)
@@ -117,7 +112,7 @@ def joint_count_sums(gpu: Device, x: Array, y: Array, x_levels: int, y_levels: i
     launches = blocks_of(pairs, MAX_LAUNCH_WORK / (_INSTRUCTIONS_PER_SAMPLE * (n + table_size)))
     for start, stop in launches:
         arguments = x_codes, y_codes, out, n, x_count, y_count, y_levels, cells, samples_per_split, start, int(mirrors)
-        gpu.launch(source, (stop - start, splits, 1), _WARP, arguments)
+        gpu.launch(source, (stop - start, splits, 1), WARP, arguments)
         if len(launches) > 1:
             gpu.wait()
     if not is_split:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 
 from gpuprox._backends.base import GPU_TUNING, Tuning
-from gpuprox._backends.cuda.joint_counts import TABLE_SIZES
 
 # Tiles.
 MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend its time on rows that are not there
@@ -24,6 +23,12 @@ LISTED_PER_NEIGHBOUR = 2 * ROUND_GROWTH  # the room in a round's list: twice wha
 BYTES_PER_LISTED_PAIR = 40  # with its link in a chain
 MAX_SELECTED = 1024  # the longest list that fits in shared memory with as many new pairs beside it
 
+# Joint counts of labels.
+JOINT_TABLE_SIZES = (1024, 4096, 12288)  # cells. Smaller leave room for more warps, and the last takes a block's 48 KiB
+COUNTING_WARPS_PER_MULTIPROCESSOR = 32  # with fewer pairs than this, the samples are split among warps too
+MIN_SAMPLES_PER_SPLIT = 2**14  # fewer take less time than the launches that add up the tables
+MIN_SAMPLES_PER_CELL = 8  # of a split, so that storing its table takes no longer than reading its codes
+
 _FIRST_WITH_BYTE_PRODUCTS = 75  # compute capability
 _WIDEST_BYTE_ROWS = 2**15  # beyond which sums of products of bytes could overflow 32 bits
 
@@ -37,7 +42,10 @@ def tuning_of(capability: int) -> Tuning:
         ranks_by_table=True,
         max_popcount_cells=25,  # bits cost more with each cell, and a table's atomic additions collide less
         min_popcount_pairs=2**14,  # fewer leave most of the card idle, since only tables split the samples
-        max_joint_table_cells=max(TABLE_SIZES),
+        max_joint_table_cells=max(JOINT_TABLE_SIZES),
+        loop_workers=4096,  # about the warps that a card holds at once
+        min_spread_work=1e6,  # a warp does less than this in the time of a few launches
+        max_unspread_work=1.5e7,  # more would make launches long, and the tables of thousands of warps too large
     )
     if capability < _FIRST_WITH_BYTE_PRODUCTS:
         return tuning
