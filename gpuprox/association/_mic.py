@@ -21,7 +21,7 @@ from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._call import ColumnCall
 from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters
-from gpuprox.association._statistic import Plan, Statistic
+from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, running
 
@@ -84,6 +84,10 @@ class GridStatistics(Statistic):
         self._is_stacked = not isinstance(wanted, str)
         self._wanted = [wanted] if isinstance(wanted, str) else wanted
 
+    def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
+        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
+        return min(memory_for_one_tile(x, y, _BYTES_PER_VALUE, pair_bytes), _MAX_TILE_BYTES / Share.OUTPUT)
+
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         if not has_rows_to_omit(setting, x, y):
             search = partial(self._propagating, GridSearch(setting, self.parameters, x.row_count))
@@ -106,15 +110,8 @@ class GridStatistics(Statistic):
             return unstacked(values[0, ...]), unstacked(values[1, ...]).mT
 
         column_bytes = _BYTES_PER_VALUE * x.row_count
-        pair_bytes = self._pair_bytes(setting, x, y)
-        return Plan(prepare, measure, column_bytes, pair_bytes, None if self.is_symmetric else measure_both_ways)
-
-    def _pair_bytes(self, setting: Setting, x: Columns, y: Columns) -> float:
-        """The part of a pair's bytes that counts against `memory`. A GPU may take the rest from its free memory."""
         pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
-        wanted = min(pair_bytes * x.count * y.count, _MAX_TILE_BYTES)
-        room = setting.backend.workspace_bytes(setting.limits, wanted, Share.OUTPUT)
-        return pair_bytes * min(1, setting.limits.bytes_for(Share.OUTPUT) / room)
+        return Plan(prepare, measure, column_bytes, pair_bytes, None if self.is_symmetric else measure_both_ways)
 
     def _complete(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
         """For variables as rows: (direction, statistic, variable of x, of y). The second direction takes y as its x."""

@@ -84,6 +84,7 @@ class Statistic(ABC):
 
     def __call__(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix, in the dtype in which it is computed, and with no warning."""
+        setting = setting.with_workspace(self.wanted_memory(setting, x, y))
         return _matrix(setting, self.plan(setting, x, y), x, y, lambda values: values)
 
     def result(self, setting: Setting, x: Columns, y: Columns) -> Array:

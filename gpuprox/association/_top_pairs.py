@@ -100,6 +100,7 @@ class _PairSearch:
         setting = self.setting if seed is None else self.quiet
         y = self.y if seed is None else shuffled(setting, self.y, seed)
         x = y if self.y is self.x else self.x
+        setting = setting.with_workspace(self.statistic.wanted_memory(setting, x, y))
         plan = self.statistic.plan(setting, x, y)
         plan = plan._replace(pair_bytes=plan.pair_bytes + _BYTES_PER_SCORE, measure_both_ways=None)
         for tile, values, _ in filled_tiles(setting, plan, x, y, Share.INPUT):
