@@ -80,6 +80,21 @@ def test_squareform_refuses_to_lose_a_value(gpu, place, value, message, rng):
         gpu.squareform(square)
 
 
+def test_subnormal_values_are_not_taken_for_zero(gpu, rng):
+    """CuPy's own comparisons would do so."""
+    with pytest.raises(ValueError, match="zero diagonal"):
+        gpu.squareform(np.float32([[1e-41, 1], [1, 0]]))
+    with pytest.raises(ValueError, match="symmetric"):
+        gpu.squareform(np.float32([[0, 1e-41], [2e-41, 0]]))
+    with pytest.raises(ValueError, match="fractional values in column 1"):
+        gpu.mutual_information(np.float32([[0, 0], [1, 1e-41], [2, 1]]))
+    plain = correlated(rng, 40, 3).round(1)
+    plain[3, 0] = np.nan
+    x = np.float32(plain * 1e-41)
+    close(gpu.mic(x, nan_policy="omit"), gp.mic(plain, nan_policy="omit"), "float32")
+    close(gpu.correlation(x, None, "spearman", nan_policy="omit"), pd.DataFrame(plain).corr("spearman"), "float32")
+
+
 @pytest.mark.parametrize("name", ["pearson", "covariance", "spearman"])
 @pytest.mark.parametrize("memory", [{}, {"memory": 20_000}])
 def test_float32_is_multiplied_in_float32(gpu, name, memory, rng, spy):
@@ -231,3 +246,30 @@ def test_joint_tables(gpu, n, levels, rng):
     expected = np.array([[mutual_info_score(a, b) for b in x.T] for a in x.T])
     close(gpu.mutual_information(x, base=np.e), expected)
     close(gpu.mutual_information(x, x[:, 1:], base=np.e), expected[:, 1:])
+
+
+def test_joint_tables_keep_to_a_given_memory(gpu, simulator, rng, monkeypatch):
+    """Few pairs of long columns would split their samples, with a table in global memory for each split."""
+    device = require("gpuprox._backends.cuda.device").Device
+    live_bytes, launch = [], device.launch
+
+    def record(*arguments):
+        live_bytes.append(simulator.counts().live_bytes)
+        launch(*arguments)
+
+    monkeypatch.setattr(device, "launch", record)
+    x = gpu.asarray(rng.integers(0, 45, (34_000, 16)).astype("int8"))
+    memory = 10_000_000
+    before = simulator.counts().live_bytes
+    got = gpu.home(gp.mutual_information(x, memory=memory))
+    assert max(live_bytes) - before <= memory
+    close(got, gp.mutual_information(gpu.home(x)))
+
+
+@pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
+def test_integer_columns_with_distant_origins(fused, nan_policy, rng):
+    """Each column is exact about its own origin, so there is nothing to warn of."""
+    plain = rng.integers(0, 6, (70, 3)) + rng.integers(0, 4, (70, 1))
+    x = plain + np.array([2**60, 0, -(2**55)])
+    close(fused.correlation(x, nan_policy=nan_policy), np.corrcoef(plain.T))
+    close(fused.covariance(x, x[:, 1:], nan_policy=nan_policy), np.cov(plain.T)[:, 1:])

@@ -83,8 +83,11 @@ class LoopRunner(Protocol):
 
 
 class JointCounter(Protocol):
-    def __call__(self, x: Array, y: Array, x_levels: int, y_levels: int) -> Array:
-        """Σ c·log c over the joint counts of each row of codes in x with each in y. A code of −1 is not counted."""
+    def __call__(self, x: Array, y: Array, x_levels: int, y_levels: int, room: float) -> Array:
+        """Σ c·log c over the joint counts of each row of codes in x with each in y. A code of −1 is not counted.
+
+        Its temporaries keep to `room` bytes.
+        """
 
 
 class NanWatch:

@@ -15,6 +15,8 @@ from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
 
 _BLOCK_ROWS = 256  # a block and its mirror image stay in the cache
+_NONZERO_DIAGONAL = "D must have a zero diagonal, since the condensed form has no place for it"
+_NOT_SYMMETRIC = "D must be symmetric: apply symmetrize first"
 
 
 def condensed_offset(i: Array, n: int) -> Array:
@@ -25,13 +27,13 @@ def condensed_offset(i: Array, n: int) -> Array:
 def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
     diagonal = xp.linalg.diagonal(D)
     if bool(xp.any(xp.astype(diagonal, xp.bool) & ~xp.isnan(diagonal))):
-        raise ValueError("D must have a zero diagonal, since the condensed form has no place for it")
+        raise ValueError(_NONZERO_DIAGONAL)
     for start, stop in blocks_of(D.shape[-1], _BLOCK_ROWS):
         upper = D[..., start:stop, start:]
         lower = D[..., start:, start:stop].mT
         differs = upper != lower
         if bool(xp.any(differs)) and bool(xp.any(differs & ~(xp.isnan(upper) & xp.isnan(lower)))):
-            raise ValueError("D must be symmetric: apply symmetrize first")
+            raise ValueError(_NOT_SYMMETRIC)
 
 
 def _by_kernel(convert: Callable[[Backend, Array, int], Array], D: Array, n: int) -> Array | None:
@@ -45,9 +47,11 @@ def _by_kernel(convert: Callable[[Backend, Array, int], Array], D: Array, n: int
     return array_namespace(D).astype(result, D.dtype, copy=False)
 
 
-def _is_lost(xp: Namespace, value: Array, mirror_image: Array, i: Array, j: Array) -> tuple[Array]:
+def _is_lost(xp: Namespace, value: Array, mirror_image: Array, i: Array, j: Array) -> tuple[Array, Array]:
+    """On the diagonal, and anywhere."""
     is_wrong = xp.where(i == j, value != 0, value != mirror_image)
-    return (is_wrong & ~(xp.isnan(value) & xp.isnan(mirror_image)),)
+    is_lost = is_wrong & ~(xp.isnan(value) & xp.isnan(mirror_image))
+    return is_lost & (i == j), is_lost
 
 
 def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
@@ -60,9 +64,9 @@ def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
 
 def _gather_condensed(backend: Backend, D: Array, n: int) -> Array:
     xp = backend.xp
-    (lost,) = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
+    lost_on_diagonal, lost = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
     if backend.is_true(xp.any(lost)):
-        _check_nothing_is_lost(xp, D)
+        raise ValueError(_NONZERO_DIAGONAL if xp.any(lost_on_diagonal) else _NOT_SYMMETRIC)
     flat = Lookup(xp.reshape(D, (*D.shape[:-2], n * n)))
     return backend.elementwise(_condensed_entry, flat, n, Positions(math.comb(n, 2), axis=-1))
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gpuprox._backends.base import Backend
@@ -12,9 +15,14 @@ from gpuprox._types import Array, DType, Namespace, bool_as_uint8, widest_float
 MAX_FLOAT32_RANK = 2**23  # up to here, float32 holds every half
 
 
-def run_starts(xp: Namespace, ordered: Array) -> Array:
+def run_starts(xp: Namespace, ordered: Array, differ: Callable[[Array, Array], Array] = operator.ne) -> Array:
     """Whether each sorted value differs from the one before it."""
-    return xp.concat([xp.ones_like(ordered[..., :1], dtype=xp.bool), ordered[..., 1:] != ordered[..., :-1]], axis=-1)
+    first = xp.ones_like(ordered[..., :1], dtype=xp.bool)
+    return xp.concat([first, differ(ordered[..., 1:], ordered[..., :-1])], axis=-1)
+
+
+def _differ(_: Namespace, a: Array, b: Array) -> Array:
+    return a != b
 
 
 def run_bounds(backend: Backend, is_start: Array) -> tuple[Array, Array]:
@@ -62,7 +70,9 @@ class Sorted(NamedTuple):
         xp = backend.xp
         rows = bool_as_uint8(xp, rows)
         order = xp.argsort(rows, axis=-1, stable=False)
-        return Sorted(order, *run_bounds(backend, run_starts(xp, xp.sort(rows, axis=-1, stable=False))))
+        differ = partial(backend.elementwise, _differ)  # CuPy's own comparison takes float32 subnormals for 0
+        is_start = run_starts(xp, xp.sort(rows, axis=-1, stable=False), differ)
+        return Sorted(order, *run_bounds(backend, is_start))
 
 
 def _rank_by_search(xp: Namespace, ordered: Array, length: int, values: Array, *, steps: int, dtype: DType) -> Array:

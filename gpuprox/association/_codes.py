@@ -73,13 +73,17 @@ def _binned(setting: Setting, columns: Columns, bins: int) -> Array:
     return xp.where(is_categorical, values, xp.astype(binned, values.dtype))
 
 
+def _is_fractional(xp: Namespace, values: Array) -> Array:
+    return (values != xp.round(values)) & ~xp.isnan(values)
+
+
 def refuse_fractions(setting: Setting, columns: Columns) -> None:
     xp = setting.xp
     if "float" not in dtype_name(columns.values):
         return
     names = []
     for block in loaded_blocks(setting, columns, ENCODING_BYTES_PER_VALUE):
-        is_fractional = (block.values != xp.round(block.values)) & ~xp.isnan(block.values)
+        is_fractional = setting.backend.elementwise(_is_fractional, block.values)
         if setting.backend.is_true(xp.any(is_fractional)):
             names += [block.names[int(k)] for k in xp.nonzero(xp.any(is_fractional, axis=0))[0]]
         if len(names) > MAX_LISTED:

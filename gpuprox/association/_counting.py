@@ -67,7 +67,8 @@ def joint_levels(setting: Setting, x: Codes, y: Codes) -> Array:
 
 def _by_tables(setting: Setting, x: Codes, y: Codes) -> Array:
     assert setting.backend.joint_count_sums
-    sums = setting.backend.joint_count_sums(x.values, y.values, x.levels, y.levels)
+    room = setting.bytes_for(Share.SCRATCH)
+    sums = setting.backend.joint_count_sums(x.values, y.values, x.levels, y.levels, room)
     setting.limits.report(x.count * y.count)
     return sums
 

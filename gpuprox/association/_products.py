@@ -19,6 +19,7 @@ from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import read_request
 from gpuprox._measures import inner
 from gpuprox._numerics.blocks import map_fitting_rows, summarize_rows
+from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.moments import column_moments
 from gpuprox._numerics.standardization import Standardization, nonzero_scale, standard_scores
 from gpuprox._pairwise.cache import FittedReference
@@ -74,7 +75,10 @@ def _comparison(setting: Setting, is_correlation: bool, omit: bool, x: Array, y:
 
 def _kernel_plan(setting: Setting, is_correlation: bool, omit: bool, values_per_column: int) -> Plan:
     def prepare(columns: Columns) -> Array:
-        return setting.backend.transposed(columns.loaded(setting.xp).values)
+        values = columns.loaded(setting.xp).values
+        if (origin := distant_origin(setting.xp, values)) is not None:
+            values = difference(setting.xp, values, origin)
+        return setting.backend.transposed(values)
 
     def measure(x: Array, y: Array) -> Array:
         return _comparison(setting, is_correlation, omit, x, y).run(MatrixCollector(is_similarity=True))

@@ -23,6 +23,7 @@ _EXPRESSIONS = lower._EXPRESSIONS | {
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
     "abs": "{0} < 0 ? -{0} : {0}",
+    "round": "rint({0})",
     "sqrt": "sqrt({0})",
     "log": "log({0})",
 }

@@ -19,6 +19,7 @@ from gpuprox._types import Array, Namespace
 
 _LOADS_IN_FLIGHT = 4  # samples that a lane reads before it counts the first
 _INSTRUCTIONS_PER_SAMPLE = 16
+_BYTES_PER_STORED_CELL = 12  # a float for each split, and a share of their sum
 
 _increment = Call("increment")
 _log = Call("log", "float64")
@@ -91,15 +92,17 @@ def _count_log_count(xp: Namespace, count: Array) -> tuple[Array]:
     return (count * xp.log(xp.maximum(count, 1.0)),)
 
 
-def joint_count_sums(gpu: Device, x: Array, y: Array, x_levels: int, y_levels: int) -> Array:
+def joint_count_sums(gpu: Device, x: Array, y: Array, x_levels: int, y_levels: int, room: float) -> Array:
     """See `JointCounter`."""
     x_count, n = x.shape
     y_count = y.shape[0]
     pairs = x_count * y_count
     cells = x_levels * y_levels
-    wanted_splits = max(1, tuning.COUNTING_WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors // pairs)
+    wanted_splits = tuning.COUNTING_WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors // pairs
+    affordable_splits = int(room / (_BYTES_PER_STORED_CELL * cells * pairs))
+    max_splits = max(1, min(wanted_splits, affordable_splits))
     fewest_samples = max(tuning.MIN_SAMPLES_PER_SPLIT, tuning.MIN_SAMPLES_PER_CELL * cells)
-    samples_per_split = max(-(-n // wanted_splits), fewest_samples)
+    samples_per_split = max(-(-n // max_splits), fewest_samples)
     splits = -(-n // samples_per_split)
     is_split = splits > 1
     mirrors = y is x and not is_split
