@@ -24,6 +24,11 @@ def condensed_offset(i: Array, n: int) -> Array:
     return (i * (2 * n - i - 1) >> 1) - i - 1
 
 
+def _place_of(xp: Namespace, n: int, i: Array, j: Array) -> Array:
+    """Of any entry of the square in the condensed form, with 0 for the diagonal."""
+    return xp.where(i == j, 0, condensed_offset(xp.minimum(i, j), n) + xp.maximum(i, j))
+
+
 def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
     diagonal = xp.linalg.diagonal(D)
     if bool(xp.any(xp.astype(diagonal, xp.bool) & ~xp.isnan(diagonal))):
@@ -72,8 +77,8 @@ def _gather_condensed(backend: Backend, D: Array, n: int) -> Array:
 
 
 def _square_entry(xp: Namespace, condensed: Array, n: int, i: Array, j: Array) -> Array:
-    place = xp.where(i == j, 0, condensed_offset(xp.minimum(i, j), n) + xp.maximum(i, j))
-    return xp.astype(xp.where(i == j, 0, xp.take_along_axis(condensed, place, axis=-1)), condensed.dtype)
+    value = xp.take_along_axis(condensed, _place_of(xp, n, i, j), axis=-1)
+    return xp.astype(xp.where(i == j, 0, value), condensed.dtype)
 
 
 def _gather_square(backend: Backend, D: Array, n: int) -> Array:
@@ -103,9 +108,9 @@ def to_square(D: Array) -> Array:
         return square
     out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device(D))
     if size and (not is_writeable_array(out) or getattr(D, "requires_grad", False)):
-        rows = xp.arange(n, device=device(D))
-        i, j = xp.minimum(rows[:, None], rows), xp.maximum(rows[:, None], rows)
-        places = xp.where(i == j, 0, condensed_offset(i, n) + j)
+        j = xp.arange(n, device=device(D))
+        i = j[:, None]
+        places = _place_of(xp, n, i, j)
         return xp.where(i == j, out, xp.reshape(xp.take(D, xp.reshape(places, (-1,)), axis=-1), out.shape))
     for start, stop in blocks_of(n, _BLOCK_ROWS):
         for i in range(start, min(stop, n - 1)):
