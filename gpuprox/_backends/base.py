@@ -64,12 +64,16 @@ class Tuning(NamedTuple):
     """The most pairs of columns that are quickest counted one by one. It needs `xp.bincount`."""
     min_counted_pairs: float = math.inf
     """The fewest pairs of columns for which a loop counts joint labels more quickly than sorting does."""
-    loop_workers: int = 0
-    """About how many jobs of a loop fill a GPU. With 0, workers are few and quick, so no job is worth splitting."""
+    loop_workers: int = 1
+    """About how many jobs of a loop it takes to fill the device."""
+    min_spread_work: float = math.inf
+    """The least work, in additions, for which one job of a loop is worth spreading over many workers."""
+    max_unspread_work: float = math.inf
+    """The most work that one worker is given, even when there are jobs for them all."""
 
 
 HOST_TUNING = Tuning(block_numbers=2**18, max_block_bytes=2**25)
-GPU_TUNING = Tuning(block_numbers=2**22, loop_workers=4096)
+GPU_TUNING = Tuning(block_numbers=2**22)
 
 
 class LoopRunner(Protocol):
@@ -81,8 +85,11 @@ class LoopRunner(Protocol):
 
 
 class JointCounter(Protocol):
-    def __call__(self, x: Array, y: Array, x_levels: int, y_levels: int) -> Array:
-        """Σ c·log c over the joint counts of each row of codes in x with each in y. A code of −1 is not counted."""
+    def __call__(self, x: Array, y: Array, x_levels: int, y_levels: int, room: float) -> Array:
+        """Σ c·log c over the joint counts of each row of codes in x with each in y. A code of −1 is not counted.
+
+        Its temporaries keep to `room` bytes.
+        """
 
 
 class NanWatch:

@@ -15,6 +15,8 @@ from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
 
 _BLOCK_ROWS = 256  # a block and its mirror image stay in the cache
+_NONZERO_DIAGONAL = "D must have a zero diagonal, since the condensed form has no place for it"
+_NOT_SYMMETRIC = "D must be symmetric: apply symmetrize first"
 
 
 def condensed_offset(i: Array, n: int) -> Array:
@@ -22,16 +24,21 @@ def condensed_offset(i: Array, n: int) -> Array:
     return (i * (2 * n - i - 1) >> 1) - i - 1
 
 
+def _place_of(xp: Namespace, n: int, i: Array, j: Array) -> Array:
+    """Of any entry of the square in the condensed form, with 0 for the diagonal."""
+    return xp.where(i == j, 0, condensed_offset(xp.minimum(i, j), n) + xp.maximum(i, j))
+
+
 def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
     diagonal = xp.linalg.diagonal(D)
     if bool(xp.any(xp.astype(diagonal, xp.bool) & ~xp.isnan(diagonal))):
-        raise ValueError("D must have a zero diagonal, since the condensed form has no place for it")
+        raise ValueError(_NONZERO_DIAGONAL)
     for start, stop in blocks_of(D.shape[-1], _BLOCK_ROWS):
         upper = D[..., start:stop, start:]
         lower = D[..., start:, start:stop].mT
         differs = upper != lower
         if bool(xp.any(differs)) and bool(xp.any(differs & ~(xp.isnan(upper) & xp.isnan(lower)))):
-            raise ValueError("D must be symmetric: apply symmetrize first")
+            raise ValueError(_NOT_SYMMETRIC)
 
 
 def _by_kernel(convert: Callable[[Backend, Array, int], Array], D: Array, n: int) -> Array | None:
@@ -45,9 +52,11 @@ def _by_kernel(convert: Callable[[Backend, Array, int], Array], D: Array, n: int
     return array_namespace(D).astype(result, D.dtype, copy=False)
 
 
-def _is_lost(xp: Namespace, value: Array, mirror_image: Array, i: Array, j: Array) -> tuple[Array]:
+def _is_lost(xp: Namespace, value: Array, mirror_image: Array, i: Array, j: Array) -> tuple[Array, Array]:
+    """On the diagonal, and anywhere."""
     is_wrong = xp.where(i == j, value != 0, value != mirror_image)
-    return (is_wrong & ~(xp.isnan(value) & xp.isnan(mirror_image)),)
+    is_lost = is_wrong & ~(xp.isnan(value) & xp.isnan(mirror_image))
+    return is_lost & (i == j), is_lost
 
 
 def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
@@ -60,16 +69,16 @@ def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
 
 def _gather_condensed(backend: Backend, D: Array, n: int) -> Array:
     xp = backend.xp
-    (lost,) = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
+    lost_on_diagonal, lost = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
     if backend.is_true(xp.any(lost)):
-        _check_nothing_is_lost(xp, D)
+        raise ValueError(_NONZERO_DIAGONAL if xp.any(lost_on_diagonal) else _NOT_SYMMETRIC)
     flat = Lookup(xp.reshape(D, (*D.shape[:-2], n * n)))
     return backend.elementwise(_condensed_entry, flat, n, Positions(math.comb(n, 2), axis=-1))
 
 
 def _square_entry(xp: Namespace, condensed: Array, n: int, i: Array, j: Array) -> Array:
-    place = xp.where(i == j, 0, condensed_offset(xp.minimum(i, j), n) + xp.maximum(i, j))
-    return xp.astype(xp.where(i == j, 0, xp.take_along_axis(condensed, place, axis=-1)), condensed.dtype)
+    value = xp.take_along_axis(condensed, _place_of(xp, n, i, j), axis=-1)
+    return xp.astype(xp.where(i == j, 0, value), condensed.dtype)
 
 
 def _gather_square(backend: Backend, D: Array, n: int) -> Array:
@@ -99,9 +108,9 @@ def to_square(D: Array) -> Array:
         return square
     out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device(D))
     if size and (not is_writeable_array(out) or getattr(D, "requires_grad", False)):
-        rows = xp.arange(n, device=device(D))
-        i, j = xp.minimum(rows[:, None], rows), xp.maximum(rows[:, None], rows)
-        places = xp.where(i == j, 0, condensed_offset(i, n) + j)
+        j = xp.arange(n, device=device(D))
+        i = j[:, None]
+        places = _place_of(xp, n, i, j)
         return xp.where(i == j, out, xp.reshape(xp.take(D, xp.reshape(places, (-1,)), axis=-1), out.shape))
     for start, stop in blocks_of(n, _BLOCK_ROWS):
         for i in range(start, min(stop, n - 1)):

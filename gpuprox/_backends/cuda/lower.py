@@ -16,7 +16,7 @@ from gpuprox._compiler.graph import Node, loop_inputs, on_fast_path, walk
 from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
 
-_EXPRESSIONS = {
+EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
@@ -96,7 +96,7 @@ Known = dict[Node, str]
 
 def can_lower(op: str) -> bool:
     others = ("constant", "scalar", "repair", "sum", "max", "common_bits", "byte_dot")
-    return op in _EXPRESSIONS or op in _FUNCTIONS or op in _LEAVES or op in others
+    return op in EXPRESSIONS or op in _FUNCTIONS or op in _LEAVES or op in others
 
 
 class PairWriter:
@@ -174,8 +174,8 @@ class PairWriter:
         if not compares_as_stored:
             values = [value if arg.is_boolean else f"compute_t({value})" for arg, value in zip(n.args, values)]
         c_type = "bool" if n.is_boolean else "compute_t"
-        if n.op in _EXPRESSIONS:
-            return self.define(c_type, _EXPRESSIONS[n.op].format(*values))
+        if n.op in EXPRESSIONS:
+            return self.define(c_type, EXPRESSIONS[n.op].format(*values))
         if n.op in intrinsics.QUICK_FUNCTIONS and n.per_column and self.program.compute_dtype == "float32":
             return self.define(c_type, f"quick_{n.op}({', '.join(values)})")
         return self.define(c_type, f"{_FUNCTIONS[n.op]}{self.suffix}({', '.join(values)})")
