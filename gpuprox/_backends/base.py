@@ -234,12 +234,18 @@ class Backend(Protocol):
             return self.xp.reshape(self.arange(operand.length), operand.shape)
         return operand.array if isinstance(operand, Lookup) else operand
 
-    def column_sums(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> tuple[Array, ...]:
-        """For each of the terms that an `elementwise` function gives, its sum over the rows, as one row of floats."""
+    def column_sums(
+        self, function: Callable[..., Any], *operands: Any, dtype: str | None = None, **constants: Any
+    ) -> tuple[Array, ...]:
+        """For each of the terms that an `elementwise` function gives, its sum over the rows, as one row of floats.
+
+        Sums are taken in the widest float, and then rounded to `dtype` if that is given.
+        """
         xp = self.xp
-        dtype = widest_float(xp, self.device)
+        widest = widest_float(xp, self.device)
         terms = self.elementwise(function, *operands, **constants)
-        return tuple(xp.sum(xp.astype(term, dtype, copy=False), axis=-2, keepdims=True) for term in terms)
+        sums = (xp.sum(xp.astype(term, widest, copy=False), axis=-2, keepdims=True) for term in terms)
+        return tuple(self.contiguous(total, dtype) if dtype else total for total in sums)
 
     def column_products(self, x: Array, y: Array) -> Array:
         """x.mT @ y, for finite values or NaN. The result may be in a wider float."""

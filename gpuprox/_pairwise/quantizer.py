@@ -39,8 +39,8 @@ def centre_of(backend: Backend, rows: Array) -> Array:
     """A point among the rows, which a few wild or missing values cannot move: the mean of some medians of nine."""
     sample = sample_of(rows)
     count = len(sample) // 9
-    (centre,) = backend.column_sums(_share_of_median, 1 / count, *(sample[k * count :][:count] for k in range(9)))
-    return backend.contiguous(centre, dtype_name(rows))
+    nine = [sample[k * count : (k + 1) * count] for k in range(9)]
+    return backend.column_sums(_share_of_median, 1 / count, *nine, dtype=dtype_name(rows))[0]
 
 
 class Quantized:

@@ -107,8 +107,10 @@ class Cuda(Backend):
     def elementwise(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> Any:
         return elementwise(self.gpu, function, operands, constants)
 
-    def column_sums(self, function: Callable[..., Any], *operands: Any, **constants: Any) -> tuple[Array, ...]:
-        return column_sums(self.gpu, function, operands, constants)
+    def column_sums(
+        self, function: Callable[..., Any], *operands: Any, dtype: str | None = None, **constants: Any
+    ) -> tuple[Array, ...]:
+        return column_sums(self.gpu, function, operands, constants, dtype or "float64")
 
     def column_products(self, x: Array, y: Array) -> Array:
         return column_products(self.gpu, x, y)

@@ -92,13 +92,14 @@ def _traced_operand(tracer: Tracer, name: str, kind: _Kind) -> tuple[Value | Row
 
 @lru_cache(maxsize=KEPT_KERNELS)
 def _kernel(
-    function: Callable[..., Any], kinds: tuple[_Kind, ...], constants: tuple[tuple[str, Any], ...], sums: bool
+    function: Callable[..., Any], kinds: tuple[_Kind, ...], constants: tuple[tuple[str, Any], ...], sums: str | None
 ) -> _Kernel:
+    """`sums` is the dtype in which to store the sums of the results. With None, they are stored as they are."""
     tracer = Tracer()
     traced = [_traced_operand(tracer, f"a{k}", kind) for k, kind in enumerate(kinds)]
     returned = function(tracer, *(operand for operand, _ in traced), **dict(constants))
     results = returned if isinstance(returned, tuple) else (returned,)
-    dtypes = tuple(np.dtype("float64") if sums else result.dtype for result in results)
+    dtypes = tuple(np.dtype(sums or result.dtype) for result in results)
 
     def for_each_result(template: str) -> str:
         return "\n".join(template.format(k=k, value=result.name) for k, result in enumerate(results))
@@ -177,7 +178,7 @@ def elementwise(
 ) -> Any:
     """See `Backend.elementwise`."""
     launch = _Launch(gpu, operands)
-    kernel = _kernel(function, launch.kinds, tuple(constants.items()), sums=False)
+    kernel = _kernel(function, launch.kinds, tuple(constants.items()), sums=None)
     results = tuple(cupy.empty(launch.shape, dtype) for dtype in kernel.dtypes)
     width = launch.block_width()
     launch.run(kernel, width, _STORED_ROWS_PER_THREAD * _THREADS // width, results)
@@ -189,30 +190,37 @@ def _unchanged(_: Any, *values: Any) -> tuple[Any, ...]:
 
 
 def column_sums(
-    gpu: Device, function: Callable[..., Any], operands: Sequence[Any], constants: Mapping[str, Any]
+    gpu: Device,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    constants: Mapping[str, Any],
+    dtype: str = "float64",
 ) -> tuple[Array, ...]:
     """See `Backend.column_sums`. Long columns are shared among blocks, whose sums a second launch adds up."""
-    partial_sums = _partial_sums(_Launch(gpu, operands), function, constants, may_split=True)
-    if partial_sums[0].shape[-2] == 1:
-        return partial_sums
-    return _partial_sums(_Launch(gpu, partial_sums), _unchanged, {}, may_split=False)
+    launch = _Launch(gpu, operands)
+    rows_per_block = _summed_rows_per_block(launch)
+    if rows_per_block >= launch.rows:
+        return _partial_sums(launch, function, constants, rows_per_block, dtype)
+    parts = _Launch(gpu, _partial_sums(launch, function, constants, rows_per_block, "float64"))
+    return _partial_sums(parts, _unchanged, {}, parts.rows, dtype)
+
+
+def _summed_rows_per_block(launch: _Launch) -> int:
+    width = launch.block_width()
+    wanted_blocks = _SUMMING_BLOCKS_PER_MULTIPROCESSOR * launch.gpu.multiprocessors
+    splits = max(1, wanted_blocks // max(1, launch.blocks_across(width)))
+    threads_per_column = _THREADS // width
+    rows_per_thread = max(-(-launch.rows // (splits * threads_per_column)), _MIN_SUMMED_ROWS_PER_THREAD)
+    return threads_per_column * min(rows_per_thread, _MAX_SUMMED_ROWS_PER_THREAD)
 
 
 def _partial_sums(
-    launch: _Launch, function: Callable[..., Any], constants: Mapping[str, Any], may_split: bool
+    launch: _Launch, function: Callable[..., Any], constants: Mapping[str, Any], rows_per_block: int, dtype: str
 ) -> tuple[Array, ...]:
-    kernel = _kernel(function, launch.kinds, tuple(constants.items()), sums=True)
-    width = launch.block_width()
-    rows_per_block = launch.rows
-    if may_split:
-        wanted_blocks = _SUMMING_BLOCKS_PER_MULTIPROCESSOR * launch.gpu.multiprocessors
-        splits = max(1, wanted_blocks // max(1, launch.blocks_across(width)))
-        threads_per_column = _THREADS // width
-        rows_per_thread = max(-(-launch.rows // (splits * threads_per_column)), _MIN_SUMMED_ROWS_PER_THREAD)
-        rows_per_block = threads_per_column * min(rows_per_thread, _MAX_SUMMED_ROWS_PER_THREAD)
+    kernel = _kernel(function, launch.kinds, tuple(constants.items()), sums=dtype)
     shape = (*launch.batch_shape, -(-launch.rows // rows_per_block), launch.columns)
-    results = tuple(cupy.empty(shape, dtype) for dtype in kernel.dtypes)
-    launch.run(kernel, width, rows_per_block, results)
+    results = tuple(cupy.empty(shape, dtype) for _ in kernel.dtypes)
+    launch.run(kernel, launch.block_width(), rows_per_block, results)
     return results
 
 

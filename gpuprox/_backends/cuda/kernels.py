@@ -16,7 +16,7 @@ from gpuprox._backends.cuda.intrinsics import WARP, row_at
 from gpuprox._backends.cuda.lower import PairWriter, RowWriter
 from gpuprox._backends.cuda.sparse_lower import SplitPairWriter
 from gpuprox._backends.cuda.stores import Store, store_condensed
-from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, source_of
+from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_rawkernel, source_of
 from gpuprox._compiler.program import Program
 
 THREADS = 256  # in a thread block
@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
 def all_sparse_pairs(program: Program, store_function: Store) -> Kernel:
     """A thread for each pair."""
     whole_pair = Call("whole_pair", program.result_dtype)
-    store = device_function(store_function)
+    store = device_rawkernel(store_function)
     is_condensed = store_function is store_condensed
 
     def kernel(o: Any) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from gpuprox._backends.cuda import intrinsics
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.intrinsics import WARP
-from gpuprox._backends.cuda.transpile import Call, device_function, jit_type, registers, source_of
+from gpuprox._backends.cuda.transpile import Call, device_rawkernel, jit_type, registers, source_of
 from gpuprox._compiler import loops
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import blocks_by_work
@@ -66,7 +66,7 @@ def _source(loop: loops.Loop, types: tuple[str, ...]) -> str:
         names[name] = Call(f"loop_{name}", returns)
         functions.append(f"__device__ inline {names[name].returns} loop_{name}({parameters}) {{ {body} }}")
     for name, helper in helpers.items():
-        names[name] = device_function(FunctionType(helper.__code__, names))
+        names[name] = device_rawkernel(FunctionType(helper.__code__, names))
     kernel = FunctionType(loop.__code__, names)
     occupancy = WARP, _WARPS_PER_MULTIPROCESSOR
     source = source_of(kernel, list(map(jit_type, types)), "\n".join(functions), occupancy)

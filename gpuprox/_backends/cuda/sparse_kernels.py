@@ -22,7 +22,7 @@ from gpuprox._backends.cuda.intrinsics import WARP, first_bit
 from gpuprox._backends.cuda.kernels import KEPT_KERNELS
 from gpuprox._backends.cuda.sparse_lower import OverlapWriter, RowStatsWriter, split
 from gpuprox._backends.cuda.stores import Store, store_condensed
-from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_function, registers, source_of, unrolled
+from gpuprox._backends.cuda.transpile import ArgumentsType, Call, device_rawkernel, registers, source_of, unrolled
 from gpuprox._compiler.program import Program
 
 ROW_THREADS = 128  # in a thread block of the kernels that take single rows
@@ -61,8 +61,8 @@ def _first_key_of(o: Any, column: Any) -> Any:
     return np.int32(column >> o.index_bucket_bits) << _PLACE_BITS
 
 
-_bucket = device_function(_bucket_of)
-_first_key = device_function(_first_key_of)
+_bucket = device_rawkernel(_bucket_of)
+_first_key = device_rawkernel(_first_key_of)
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
@@ -113,7 +113,7 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
     writer = OverlapWriter(program)
     finish = Call("finish", program.result_dtype)
     whole_pair = Call("whole_pair", program.result_dtype)
-    store = device_function(store_function)
+    store = device_rawkernel(store_function)
     is_condensed = store_function is store_condensed
     compute_type = np.dtype(program.compute_dtype).type
     stride = tile_rows + WARP  # each lane has a spare total past the tile
@@ -127,7 +127,7 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
         place = min(key ^ _first_key(o, column), tile_rows + np.int32(jit.threadIdx.x))
         add_overlap(totals + place, stride, x_stats, o, i, left + (key & (tile_rows - 1)), column, a, value)
 
-    add_entry = device_function(add_one_entry)
+    add_entry = device_rawkernel(add_one_entry)
 
     def add_bucket(o: Any, totals: Any, x_stats: Any, i: Any, left: Any, stored: Any, start: Any, stop: Any) -> None:
         """Add this lane's share of the bucket that holds the column of one stored value of x."""
@@ -148,7 +148,7 @@ def overlapping_pairs(program: Program, tile_rows: int, store_function: Store) -
                 add_entry(o, totals, x_stats, i, left, column, a, o.index_keys[entry], o.index_values[entry])
                 entry += WARP
 
-    add_entries = device_function(add_bucket)
+    add_entries = device_rawkernel(add_bucket)
 
     def kernel(o: Any) -> None:
         i = o.first_row + np.int64(jit.blockIdx.x)

@@ -18,7 +18,6 @@ from gpuprox._backends.cuda.tiling import Side, Tile
 from gpuprox._backends.cuda.transpile import (
     Call,
     Range,
-    device_function,
     device_rawkernel,
     not_unrolled,
     registers,
@@ -41,7 +40,7 @@ def bit(cell: Any) -> Any:
 @device_rawkernel
 def _interleaved(thread_number: Any, cell: Any, threads: Any, run: Any) -> Any:
     """Where a thread's cell lies, if the threads take turns to have a run of places."""
-    return (cell // run * threads + thread_number) * run + cell % run
+    return cell // run * run * threads + thread_number * run + cell % run
 
 
 class Places(NamedTuple):
@@ -213,7 +212,7 @@ class Storer(NamedTuple):
 
 def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
     x, y = places_of(tile)
-    store = device_function(store_function)
+    store = device_rawkernel(store_function)
     whole_pair = Call("whole_pair", dtype)
     value_type = np.dtype(dtype).type
     all_cells = all_cells_of(tile)
@@ -277,7 +276,7 @@ def storer(tile: Tile, store_function: Store, dtype: str) -> Storer:
             store_some(o, batch, top, left, down, across, values, within & ~skipped)
 
     if store_function is store_if_within:
-        return Storer(device_function(list_within), store_some, remeasure)
+        return Storer(device_rawkernel(list_within), store_some, remeasure)
     if store_function is store_in_matrix and tile.y.run > 1:
-        return Storer(device_function(store_runs), store_some, remeasure)
-    return Storer(device_function(store_each), store_some, remeasure)
+        return Storer(device_rawkernel(store_runs), store_some, remeasure)
+    return Storer(device_rawkernel(store_each), store_some, remeasure)

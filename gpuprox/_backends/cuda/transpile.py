@@ -76,12 +76,9 @@ unrolled = Range(True)
 not_unrolled = Range(1)
 
 
-def device_function(function: Callable[..., Any]) -> Any:
-    """As `jit.rawkernel(device=True)`, without its warning that the interface may change."""
+def device_rawkernel(function: Callable[..., Any]) -> Any:
+    """As `jit.rawkernel(device=True)`, without its warning. `cupyx.jit` wants that word in a decorator's name."""
     return _interface._JitRawKernel(function, "cuda", True)
-
-
-device_rawkernel = device_function  # as a decorator, whose name `cupyx.jit` searches for that word
 
 
 def source_of(
