@@ -29,6 +29,7 @@ _BYTES_PER_SURVIVOR = 64
 _SURVIVORS_PER_NEIGHBOUR = 8  # a round finds about k new neighbours, among up to so many times as many pairs
 BYTES_PER_NEIGHBOUR = _SURVIVORS_PER_NEIGHBOUR * _BYTES_PER_SURVIVOR
 _BYTES_BESIDE_A_COPY = 48  # a row's statistics and index
+_SPANS_PER_SHUFFLE = 16  # rows that lie at equal steps are fetched ahead by the processor
 _GOLDEN_SECTION = 2654435761  # of 2^32. Its multiples are spread evenly
 
 
@@ -48,7 +49,8 @@ def _where(pairs: Pairs, mask: Array) -> Pairs:
 class _Subset(NamedTuple):
     """One of every `step` rows of y, which is a power of two: the one at `offset`, after a shuffle.
 
-    Each `span` of rows has its own shuffle, so that rows of a few kinds that take turns are all among the first seen.
+    A shuffle moves rows within each `span`. It changes along y, so that if rows of a few kinds take turns, all the
+    kinds are among the first seen.
     """
 
     offset: int
@@ -57,7 +59,7 @@ class _Subset(NamedTuple):
 
     def row_at(self, place: Any) -> Any:
         start = place * self.step
-        shuffle = (start // self.span * _GOLDEN_SECTION & 0xFFFFFFFF) * self.span >> 32
+        shuffle = (start // (self.span * _SPANS_PER_SHUFFLE) * _GOLDEN_SECTION & 0xFFFFFFFF) * self.span >> 32
         return start + ((self.offset ^ shuffle) & (self.step - 1))
 
     def size(self, row_count: int) -> int:
@@ -130,7 +132,8 @@ class Screening:
         m = self.job.y.count
         step = 2 ** int(math.log2(m / (_EXACT_ROWS_PER_NEIGHBOUR * best.k)))
         scanned = _Subset(0, step, span=step)
-        self._scan(scanned.indices(self.backend, 0, scanned.size(m)), best)
+        first_rows = self.bound.built.get(("first", step), lambda: scanned.indices(self.backend, 0, scanned.size(m)))
+        self._scan(first_rows, best)
         if self.job.x.count <= _FEW_QUERIES and self.is_kept:
             survivors = self._survivors(*next(self._y_copies(_ALL_ROWS)), best.bounds(), best.k)
             if survivors is not None:

@@ -1,4 +1,4 @@
-"""The sizes at which one route overtakes another on a GPU. Times are from an H100."""
+"""The sizes at which one route overtakes another on a GPU. They are estimates for an H100, from counts of instructions."""
 
 from __future__ import annotations
 
