@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpuprox._backends.cuda import arguments, sparse_kernels
+from gpuprox._backends.cuda import arguments, sparse_kernels, tuning
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
 from gpuprox._backends.cuda.intrinsics import WARP
 from gpuprox._backends.cuda.sparse_kernels import ROW_THREADS, TAG_BITS
@@ -22,7 +22,6 @@ from gpuprox._inputs.limits import Share
 from gpuprox._ranges import Block, blocks_by_work, blocks_of
 from gpuprox._types import Array
 
-_MIN_INDEXED_QUERIES = 4  # rows of x that pay for an index, which takes about as long to build as a few rows to merge
 # At least, unless each column has its own bucket. On average a look-up then meets at most one entry of another column.
 _BUCKETS_PER_ENTRY = 1
 _MIN_BUCKET_BITS = 11  # with the next, this keeps the tiles of an index below the limit of a grid's second axis
@@ -77,7 +76,7 @@ def _bucket_bits(width: int, mean_tile_entries: float) -> int:
 
 def plan_index(gpu: Device, job: Job, fields: Fields) -> IndexPlan | None:
     """None if the rows must be merged: the measure does not split, the queries are few, or one tile does not fit."""
-    if job.x.count < _MIN_INDEXED_QUERIES or not split(job.program).can_scatter:
+    if job.x.count < tuning.MIN_INDEXED_QUERIES or not split(job.program).can_scatter:
         return None
     tile_rows = sparse_kernels.tile_rows_of(job.program)
     entries_so_far = cupy.cumsum(fields["y_stops"] - fields["y_starts"])

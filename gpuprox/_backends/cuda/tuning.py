@@ -1,4 +1,4 @@
-"""The sizes at which one route overtakes another on a GPU. They are estimates for an H100, from counts of instructions."""
+"""The sizes at which one route overtakes another on a GPU. They are estimates for an H100, and none was timed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,9 @@ ROUND_GROWTH = 8  # each round multiplies the rows seen by this, and so lists ab
 LISTED_PER_NEIGHBOUR = 2 * ROUND_GROWTH  # the room in a round's list: twice what it needs on average
 BYTES_PER_LISTED_PAIR = 40  # with its link in a chain
 MAX_SELECTED = 1024  # the longest list that fits in shared memory with as many new pairs beside it
+
+# Sparse rows.
+MIN_INDEXED_QUERIES = 4  # that pay for an inverted index, which takes about as long to build as a few rows to merge
 
 # Joint counts of labels.
 JOINT_TABLE_SIZES = (1024, 4096, 12288)  # cells. Smaller leave room for more warps, and the last takes a block's 48 KiB
