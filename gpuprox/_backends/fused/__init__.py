@@ -1,0 +1,1 @@
+"""Our kernels as operations that PyTorch and JAX can differentiate, batch and compile."""

@@ -1,0 +1,105 @@
+"""Run an operation, forward or backward, on the NumPy or CuPy arrays that a framework has lent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from gpuprox._backends.base import Backend
+from gpuprox._backends.fused.operation import Operation, Shape
+from gpuprox._backends.gradients import Gradients, Wanted, can_pull_back, pull_back
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.graph import Y, node
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.reductions import Condensed, Matrix, Paired
+from gpuprox._types import Array, dtype_name
+
+_REDUCTIONS: dict[str, type[Matrix | Condensed | Paired]] = {"matrix": Matrix, "condensed": Condensed, "paired": Paired}
+
+
+def has_backward_kernel(operation: Operation) -> bool:
+    if operation.wanted:  # its backward pass is a second derivative
+        return False
+    return can_pull_back(_against_cotangent(operation.program) if operation.kind == "rows" else operation.program)
+
+
+def run_kernel(backend: Backend, operation: Operation, arrays: Sequence[Array], out: Array | None = None) -> list[Array]:
+    """The outputs, in C order. The first may have been written to `out`."""
+    outputs = operation.outputs(arrays)
+    if not all(array.size for array in arrays):
+        return [backend.xp.zeros(shape, dtype=dtype) for shape, dtype in outputs]
+    named = dict(zip(operation.operands, arrays))
+    for name in operation.scalar_operands:
+        if named[name].size > 1:
+            axis = next(axis for axis, size in enumerate(named[name].shape) if size > 1)
+            return _one_batch_at_a_time(backend, operation, arrays, axis)
+    job = _kernel_job(backend, operation.job(backend.xp, arrays))
+    results = _backward(backend, operation, job, *arrays[-2:]) if operation.wanted else operation.run(backend, job, out)
+    return [_fitted(backend, result, *output) for result, output in zip(results, outputs)]
+
+
+def _one_batch_at_a_time(backend: Backend, operation: Operation, arrays: Sequence[Array], axis: int) -> list[Array]:
+    """A kernel takes one value of each scalar, but `vmap` may give many."""
+
+    def batch(array: Array, k: int) -> Array:
+        return array if array.shape[axis] == 1 else array[(slice(None),) * axis + (slice(k, k + 1),)]
+
+    count = operation.batch_shape(arrays)[axis]
+    results = zip(*(run_kernel(backend, operation, [batch(array, k) for array in arrays]) for k in range(count)))
+    joined = (backend.xp.concat(parts, axis=axis) for parts in results)
+    return [_fitted(backend, result, *output) for result, output in zip(joined, operation.outputs(arrays))]
+
+
+def _fitted(backend: Backend, result: Array, shape: Shape, dtype: str) -> Array:
+    """In an output's shape and dtype. A gradient is summed over the axes along which its operand was broadcast."""
+    if result.shape != shape and result.size != math.prod(shape):
+        result = result.sum(axis=tuple(axis for axis, size in enumerate(shape) if size == 1))
+    return backend.contiguous(result.reshape(shape), dtype)
+
+
+def _kernel_job(backend: Backend, job: Job) -> Job:
+    """With arrays in C order, and scalars as numbers."""
+
+    def contiguous(array: Array | None) -> Array | None:
+        return None if array is None else backend.contiguous(array, dtype_name(array))
+
+    x = Rows(*map(contiguous, job.x))
+    y = x if job.y is job.x else Rows(*map(contiguous, job.y))
+    scalars = {name: value if isinstance(value, float | int) else value.item() for name, value in job.scalars.items()}
+    return job._replace(x=x, y=y, column_operands=contiguous(job.column_operands), scalars=scalars)
+
+
+def _backward(backend: Backend, operation: Operation, job: Job, result: Array, cotangent: Array) -> list[Array]:
+    names = operation.wanted
+    is_self_join = job.y is job.x and operation.kind != "rows"
+    wanted = Wanted(
+        x="x" in names,
+        y="y" in names or (is_self_join and "x" in names),
+        column_operands="column_operands" in names,
+        scalars=tuple(name for name in operation.scalar_operands if name in names),
+    )
+    if operation.kind == "rows":
+        gradients = _pull_back_rows(backend, job, cotangent, wanted)
+    else:
+        result = backend.contiguous(result, dtype_name(result))
+        gradients = pull_back(backend, job, _REDUCTIONS[operation.kind], result, cotangent, wanted)
+    named = {"x": gradients.x, "y": gradients.y, "column_operands": gradients.column_operands, **gradients.scalars}
+    if is_self_join and gradients.y is not None:
+        named["x"] = gradients.x + gradients.y
+    return [named[name] for name in names]
+
+
+@lru_cache(maxsize=256)
+def _against_cotangent(program: Program) -> Program:
+    """The dot product of a mapped row with y. When y is the row's cotangent, its gradient is the row's."""
+    return program.with_outputs(node("sum", node("multiply", program.outputs[0], Y)))
+
+
+def _pull_back_rows(backend: Backend, job: Job, cotangent: Array, wanted: Wanted) -> Gradients:
+    xp = backend.xp
+    y = Rows(backend.contiguous(cotangent, job.program.storage_dtype))
+    job = job._replace(program=_against_cotangent(job.program), y=y, is_symmetric=False)
+    products = backend.run(job, Paired())
+    is_defined = xp.astype(~xp.isnan(products), products.dtype)
+    return pull_back(backend, job, Paired, products, is_defined, wanted)

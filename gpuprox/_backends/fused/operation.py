@@ -1,0 +1,168 @@
+"""A job as a framework sees it: a function from arrays to arrays, and a description of it that holds no array."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+from gpuprox._backends.base import Backend
+from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.graph import Node, node, walk
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired
+from gpuprox._inputs.limits import Limits
+from gpuprox._types import Array, Namespace, dtype_name
+
+# The first four are reductions. The last two are `map_rows`, giving new values or statistics.
+Kind = Literal["matrix", "condensed", "paired", "nearest", "rows", "stats"]
+Shape = tuple[int, ...]
+
+ROW_OPERANDS = ("x", "x_stats", "y", "y_stats", "column_operands")
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Its arrays are the `operands`, in order. All have the same number of batch axes, which broadcast.
+
+    With `wanted`, it is the backward pass: it also takes the result and its cotangent, and gives those gradients.
+    """
+
+    kind: Kind
+    program: Program
+    operands: tuple[str, ...]  # from `ROW_OPERANDS`, with no "y" if that is x. Then scalars, of shape (..., 1, 1)
+    numbers: tuple[tuple[str, float], ...]  # the scalars that are not arrays
+    limits: Limits
+    is_symmetric: bool = False
+    diagonal: int | None = None
+    k: int = 0
+    wanted: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(xp: Namespace, job: Job, kind: Kind, k: int = 0) -> tuple[Operation, list[Array]]:
+        """The operation that runs a job, and its arrays."""
+        y = Rows(None) if job.y is job.x else job.y
+        arrays = {name: a for name, a in zip(ROW_OPERANDS, (*job.x, *y, job.column_operands)) if a is not None}
+        numbers = []
+        for name in job.program.scalar_names:
+            value = job.scalars[name]
+            if isinstance(value, float | int):
+                numbers.append((name, value))
+            else:
+                arrays[name] = xp.astype(value, getattr(xp, job.program.compute_dtype))
+        limits = job.limits.unreported
+        operation = Operation(kind, job.program, tuple(arrays), tuple(numbers), limits, job.is_symmetric, job.diagonal, k)
+        ndim = max(array.ndim for array in arrays.values())
+        return operation, [a if a.ndim == ndim else a[(None,) * (ndim - a.ndim)] for a in arrays.values()]
+
+    def backward(self, is_wanted: Sequence[bool]) -> Operation:
+        return replace(self, wanted=tuple(name for name, wanted in zip(self.operands, is_wanted) if wanted))
+
+    def forward(self) -> Operation:
+        return replace(self, wanted=())
+
+    @property
+    def wanted_places(self) -> list[int]:
+        return [self.operands.index(name) for name in self.wanted]
+
+    @property
+    def scalar_operands(self) -> list[str]:
+        return [name for name in self.operands if name not in ROW_OPERANDS]
+
+    def batch_shape(self, arrays: Sequence[Array]) -> Shape:
+        # NumPy's `broadcast_shapes` would fix the sizes that a compiler keeps symbolic.
+        axes = zip(*(array.shape[:-2] for array in arrays[: len(self.operands)]))
+        return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
+
+    def outputs(self, arrays: Sequence[Array]) -> list[tuple[Shape, str]]:
+        """The shape and dtype of each."""
+        if self.wanted:
+            return [(tuple(arrays[place].shape), dtype_name(arrays[place])) for place in self.wanted_places]
+        named = dict(zip(self.operands, arrays))
+        n, width = named["x"].shape[-2:]
+        m = named.get("y", named["x"]).shape[-2]
+        sizes = {
+            "matrix": (n, m),
+            "condensed": (n * (n - 1) // 2,),
+            "paired": (n,),
+            "nearest": (n, self.k),
+            "rows": (n, width),
+            "stats": (n, len(self.program.outputs)),
+        }
+        shape = (*self.batch_shape(arrays), *sizes[self.kind])
+        values = shape, self.program.result_dtype
+        return [values, (shape, "int64")] if self.kind == "nearest" else [values]
+
+    def job(self, xp: Namespace, arrays: Sequence[Array]) -> Job:
+        named = dict(zip(self.operands, arrays))
+        x = Rows(named["x"], named.get("x_stats"))
+        y = Rows(named["y"], named.get("y_stats")) if "y" in named else x
+        scalars = dict(self.numbers) | {name: named[name] for name in self.scalar_operands}
+        operands = named.get("column_operands")
+        job = Job(self.program, x, y, operands, scalars, self.limits, self.is_symmetric, self.diagonal)
+        batch_shape = self.batch_shape(arrays)
+        if job.batch_shape == batch_shape:
+            return job
+        # A backend takes its batch axes from the rows alone.
+        spread = Rows(*(None if a is None else xp.broadcast_to(a, (*batch_shape, *a.shape[-2:])) for a in x))
+        return job._replace(x=spread, y=spread if y is x else y)
+
+    def run(self, backend: Backend, job: Job, out: Array | None = None) -> list[Array]:
+        """The forward pass. A matrix, whole or condensed, is written to `out` if that is given."""
+        match self.kind:
+            case "matrix":
+                return [backend.run(job, Matrix(out))]
+            case "condensed":
+                return [backend.run(job, Condensed(out))]
+            case "paired":
+                return [backend.run(job, Paired())]
+            case "rows":
+                return [backend.map_rows(job).values]
+            case "stats":
+                return [backend.map_rows(job).stats]
+        best = backend.top_k((*job.batch_shape, job.x.count), self.k, self.program.result_dtype)
+        backend.run(job, Nearest(best))
+        return list(best.result())
+
+    def batched(self, xp: Namespace, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+        """The rule for `vmap`: the mapped axis becomes the first batch axis, of the arrays and of the outputs."""
+        leading, size = with_leading_axis(xp, arrays, axes)
+        # Each batch has its own gradient, even of an operand that they share.
+        for place in (*self.wanted_places, *range(len(self.operands), len(arrays))):
+            leading[place] = xp.broadcast_to(leading[place], (size, *leading[place].shape[1:]))
+        return leading
+
+
+def with_leading_axis(xp: Namespace, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[list[Array], int]:
+    """The arrays with their mapped axis first, or else a new axis of length 1. Also the length of the mapped axis."""
+    size = next(array.shape[axis] for array, axis in zip(arrays, axes) if axis is not None)
+    return [array[None] if axis is None else xp.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes)], size
+
+
+@lru_cache(maxsize=1024)
+def to_text(operation: Operation) -> str:
+    """The whole description as JSON, so that a saved or cached graph means the same in any process."""
+    program = operation.program
+    places = {current: place for place, current in enumerate(walk(program.outputs))}
+    nodes = [(current.op, current.value, [places[arg] for arg in current.args]) for current in places]
+    outputs = [places[output] for output in program.outputs]
+    dtypes = program.compute_dtype, program.storage_dtype, program.result_dtype
+    return json.dumps(vars(operation) | {"program": (nodes, outputs, dtypes)})
+
+
+@lru_cache(maxsize=1024)
+def from_text(text: str) -> Operation:
+    fields = {name: _as_tuples(value) for name, value in json.loads(text).items()}
+    described, outputs, dtypes = fields["program"]
+    nodes: list[Node] = []
+    for op, value, args in described:
+        nodes.append(node(op, *(nodes[place] for place in args), value=value))
+    fields["program"] = Program([nodes[place] for place in outputs], *dtypes)
+    fields["limits"] = Limits(*fields["limits"])
+    return Operation(**fields)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
