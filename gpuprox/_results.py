@@ -87,6 +87,8 @@ def to_host(array: Array) -> np.ndarray:
         return array.get()
     if name == "torch":
         return array.detach().cpu().numpy()
+    if name == "ndonnx":  # which has no DLPack
+        return array.unwrap_numpy()
     return np.from_dlpack(array)
 
 

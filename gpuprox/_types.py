@@ -34,6 +34,23 @@ def bool_as_uint8(xp: Namespace, values: Array) -> Array:
     return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
 
 
+def require_extension(xp: Namespace, extension: str, purpose: str) -> None:
+    """The standard lets a library leave out `linalg` and `fft`."""
+    if not hasattr(xp, extension):
+        raise TypeError(
+            f"{purpose} needs the array API's {extension} extension, which {xp.__name__} lacks: "
+            "convert the data to NumPy"
+        )
+
+
+def diagonal_of(xp: Namespace, matrices: Array) -> Array:
+    """Of square matrices. The standard has this only in `linalg`, which a library may lack."""
+    if hasattr(xp, "linalg"):
+        return xp.linalg.diagonal(matrices)
+    n = matrices.shape[-1]
+    return xp.reshape(matrices, (*matrices.shape[:-2], n * n))[..., :: n + 1]
+
+
 def drop_axes(array: Array, *dropped: bool) -> Array:
     """Without those of its last axes that stand for a vector. NumPy gives a scalar if none is left."""
     if not any(dropped):

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from array_api_compat import device
-
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import detached, number_of
+from gpuprox._inputs.sharding import device_of
 from gpuprox._types import Array, dtype_name
 from gpuprox.measure import Measure
 from gpuprox.pairwise import cdist
@@ -78,7 +77,7 @@ class _Checker:
         if self.values.ndim != 2:
             raise ValueError(f"{name} must be one matrix, got shape {tuple(self.values.shape)}")
         self.tolerance = _DEFAULT_TOLERANCE[dtype_name(self.values)] if tolerance is None else float(tolerance)
-        self.is_diagonal = self.xp.eye(self.values.shape[0], dtype=self.xp.bool, device=device(self.values))
+        self.is_diagonal = self.xp.eye(self.values.shape[0], dtype=self.xp.bool, device=device_of(self.values))
 
     @cached_property
     def absolute_tolerance(self) -> float:

@@ -62,7 +62,9 @@ class Measure:
     `ranks(rows)`, and for `product(rows, others)`, which is `rows @ others.mT` with the same bits for a row in any
     block."""
     check: Hook | None = None
-    """`(xp, rows, argument)` raises for rows outside the domain. It may give warnings, as (message, mask of rows)."""
+    """`(xp, rows, argument)` raises for rows outside the domain. It may give warnings, as (message, mask of rows).
+    Under `jit` it runs only if it asks for `refuse(mask of rows, message)`, which raises outside `jit` and gives those
+    rows NaN within it."""
     rescale: Hook | None = None
     """`(xp, a, b, over)` gives rows whose totals cannot overflow or underflow, a unit that is positive if they
     could be rescaled, and the factors to put back. It may give None where there is no need."""

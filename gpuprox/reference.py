@@ -23,6 +23,9 @@ class Reference:
     `memory`, `threads` and `progress`, and with no `X` compares the reference with itself. What was fitted is
     in `fitted`, and also stands as attributes: `kinds` and `ranges`, `variance`, or `mean` and `covariance`.
 
+    A tensor that requires a gradient, as `Y` or as an option, is not copied. Each call reads its current values, and
+    fits the measure again.
+
     As the `metric` of any function, it compares other rows under its own measure, options and fit.
 
     >>> reference = gp.Reference([[0, 0], [2, 1], [1, 3], [4, 2], [3, 5]], "mahalanobis")

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace, device, is_lazy_array
+from array_api_compat import array_namespace
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import is_sparse, is_table, number_of
+from gpuprox._inputs.arrays import is_sparse, is_table, is_unreadable, number_of
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.schema import Schema
+from gpuprox._inputs.sharding import device_of
 from gpuprox._messages import one_of
 from gpuprox._numerics.exact import around_nan
 from gpuprox._types import Array, Namespace, result_dtype, widest_float
@@ -24,7 +25,7 @@ _SQUASHED_TO_ONE = 1e30  # a distance that rounds to 1 in any precision, and sta
 def as_floats(array: Array) -> tuple[Namespace, Array]:
     """An array's namespace, and the array in the dtype of results."""
     xp = array_namespace(array)
-    dtype = xp.float32 if result_dtype((array,)) == "float32" else widest_float(xp, device(array))
+    dtype = xp.float32 if result_dtype((array,)) == "float32" else widest_float(xp, device_of(array))
     return xp, xp.astype(array, dtype, copy=False)
 
 
@@ -49,7 +50,7 @@ def require_square(data: Data) -> None:
 def _within(xp: Namespace, values: Array, low: float, high: float, message: str) -> Array:
     """The values, which must lie in this interval. Those of a lazy array that do not become NaN."""
     slack = _DOMAIN_SLACK * float(xp.finfo(values.dtype).eps)
-    if is_lazy_array(values):
+    if is_unreadable(values):
         return xp.where((values < low - slack) | (values > high + slack), math.nan, values)
     if low > -math.inf and bool(xp.any(values < low - slack)):
         raise ValueError(message)
@@ -73,11 +74,14 @@ def _rescaled(xp: Namespace, values: Array, low: float | None = None, high: floa
     least = xp.min(xp.where(xp.isfinite(values), values, math.inf)) if low is None else low
     greatest = xp.max(xp.where(xp.isfinite(values), values, -math.inf)) if high is None else high
     has_given_bound = low is not None or high is not None
-    if has_given_bound and not is_lazy_array(values) and not bool(least < greatest):
+    can_compare = not is_unreadable(values) or (low is not None and high is not None)
+    if has_given_bound and can_compare and not bool(least < greatest):
         raise ValueError(f"low must be less than high, got {float(least):g} and {float(greatest):g}")
-    one = xp.ones((), dtype=values.dtype, device=device(values))
+    one = xp.ones((), dtype=values.dtype, device=device_of(values))
     half_range = one * (greatest / 2 - least / 2)  # halves cannot overflow
     divisor = xp.where(half_range == 0, 1.0, half_range)
+    if has_given_bound and not can_compare:
+        divisor = xp.where(least < greatest, divisor, math.nan)
     with np.errstate(invalid="ignore"):
         return around_nan(xp, lambda present: (present / 2 - least / 2) / divisor, values)
 
@@ -211,7 +215,11 @@ def _read_weights(w: Any, count: int) -> list[Any]:
         raise ValueError(f"w must have one weight for each of {count} similarities, got shape {tuple(array.shape)}")
     # Python's numbers go with any library, and do not widen float32.
     weights = array.tolist() if isinstance(array, np.ndarray) else [array[k] for k in range(count)]
-    if not is_lazy_array(array) and not (all(0 <= weight < math.inf for weight in weights) and sum(weights) > 0):
+    if is_unreadable(array):
+        xp = array_namespace(array)
+        is_valid = xp.all((array >= 0) & xp.isfinite(array))
+        return [xp.where(is_valid, weight, math.nan) for weight in weights]
+    if not (all(0 <= weight < math.inf for weight in weights) and sum(weights) > 0):
         raise ValueError("w must be finite, not negative and not all zero")
     return weights
 

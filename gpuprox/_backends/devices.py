@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from gpuprox._backends.autocast import is_autocast, without_autocast
 from gpuprox._inputs.arrays import is_dask, is_sparse, is_traced, library
 
 Arguments = ParamSpec("Arguments")
@@ -36,23 +37,25 @@ def gpu_number(value: Any) -> int | None:
     return number if kind == _DLPACK_CUDA and find_spec("cupy") else None
 
 
-def data_device(*values: Any) -> AbstractContextManager[Any]:
-    """The scope of the first value that is on a GPU.
+def _array_of(value: Any) -> Any:
+    """A sequence stands for its first item, a `Reference` for its rows, and a Dask array for its blocks."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if hasattr(type(value), "_device_array"):
+        value = value._device_array
+    return value._meta if is_dask(value) else value
 
-    A sequence stands for its first item, a `Reference` for its rows, and a Dask array for its blocks.
-    """
-    for value in values:
-        while isinstance(value, list | tuple) and value:
-            value = value[0]
-        if hasattr(type(value), "_device_array"):
-            value = value._device_array
-        if is_dask(value):
-            value = value._meta
+
+def data_device(*values: Any) -> AbstractContextManager[Any]:
+    """The scope of the first value that is on a GPU. In it PyTorch's autocast is off."""
+    for value in map(_array_of, values):
         number = gpu_number(value)
         if number is not None:
             from gpuprox._backends.cuda import interop
 
-            return interop.scope(library(value), number)
+            return without_autocast(value, interop.scope(library(value), number))
+        if is_autocast(value):
+            return without_autocast(value, nullcontext())
     return nullcontext()
 
 

@@ -15,6 +15,7 @@ from gpuprox._backends.devices import gpu_number
 from gpuprox._backends.routes import JaxRoute, Route, StreamingRoute, TorchRoute
 from gpuprox._inputs.arrays import is_array, is_sparse, is_traced, library
 from gpuprox._inputs.forking import no_fork
+from gpuprox._inputs.sharding import is_sharded
 from gpuprox._types import Array, Namespace, widest_float
 
 if TYPE_CHECKING:
@@ -104,16 +105,24 @@ def _other_library_route(arrays: Mapping[str, Array], with_options: list[Array],
     xp = array_namespace(first)
     if any(map(is_traced, with_options)):
         return _traced_route(xp, device(first) if name == "torch" else None, name)
+    if any(map(is_sharded, with_options)):  # JAX places new arrays itself, and checks that devices agree
+        return _portable_route(xp, None, name, False, False)
     _check_shared(arrays, device, "device", ValueError)
     number = gpu_number(first)
-    is_sharded = name == "jax" and len(first.devices()) > 1
-    on_host = number is None and not is_sharded and first.__dlpack_device__()[0] == _DLPACK_HOST
+    on_host = number is None and _is_on_host(first)
     has_leaves = any(getattr(array, "requires_grad", False) for array in with_options)
     needs_gradients = has_leaves and sys.modules["torch"].is_grad_enabled()
     if name in ("torch", "jax") and not needs_gradients and (on_host or number is not None):
         backend = _cpu_route().backend if on_host else _cuda(number)
         return _borrowing_route(backend, name, _widest_float_name(xp, device(first)), xp, device(first))
     return _portable_route(xp, device(first), name, on_host, needs_gradients)
+
+
+def _is_on_host(array: Array) -> bool:
+    try:
+        return array.__dlpack_device__()[0] == _DLPACK_HOST
+    except (AttributeError, BufferError, ValueError):  # a library that cannot lend its memory need not say where it is
+        return False
 
 
 def _widest_float_name(xp: Namespace, device: Any) -> str:

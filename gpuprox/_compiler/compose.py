@@ -46,19 +46,34 @@ class Specialization(NamedTuple):
     column_operands: tuple[str, ...] = ()
     omits_missing: bool = False
     needs_gradients: bool = False
+    has_slopes_at_zero_weight: bool = False  # columns of weight 0 keep their values
+
+
+class _OverZeroWeights(Over):
+    """Sums in which a term of weight 0 is kept for the derivative by that weight, unless 0 times it would be NaN."""
+
+    def sum(self, term: Any) -> Symbol:
+        value = Symbol(number_node(term))
+        if value.node.per_column:
+            term = self.xp.where((self.weights != 0) | (abs(value) < np.inf), value, 0)
+        return super().sum(term)
 
 
 class MeasurePrograms:
     """Owns the programs of one specialization of a measure. Each is traced when it is first needed."""
 
     def __init__(self, specialization: Specialization) -> None:
-        self.measure, self.dtypes, parameters, column_operands, self.omits_missing, self.needs_gradients = (
-            specialization
-        )
+        self.measure = specialization.measure
+        self.dtypes = specialization.dtypes
+        self.omits_missing = specialization.omits_missing
+        self.needs_gradients = specialization.needs_gradients
+        self._has_slopes_at_zero_weight = specialization.has_slopes_at_zero_weight
         self.xp = Symbolic(self.dtypes.compute)
         # What the measure's functions may ask for by keyword.
-        self.keywords: dict[str, Any] = {name: leaf("column", k) for k, name in enumerate(column_operands)}
-        for name, value in parameters:
+        self.keywords: dict[str, Any] = {
+            name: leaf("column", k) for k, name in enumerate(specialization.column_operands)
+        }
+        for name, value in specialization.parameters:
             self.keywords[name] = leaf("scalar", parameter_scalar(name)) if value is None else value
         # Rows cannot be prepared ahead if the columns that count depend on both, or if they could not hold the result.
         self._prepares_each_pair = self.omits_missing or self.dtypes.packed or self.dtypes.sparse
@@ -142,7 +157,8 @@ class MeasurePrograms:
             return OverBits(self.xp)
         if self.dtypes.sparse:
             return OverStored(self.xp, self.keywords.get("w"), present)
-        return Over(self.xp, self.keywords.get("w"), present)
+        over_type = _OverZeroWeights if self._has_slopes_at_zero_weight else Over
+        return over_type(self.xp, self.keywords.get("w"), present)
 
     # Missing values.
 
@@ -162,7 +178,10 @@ class MeasurePrograms:
 
     def _nan_if_missing(self, row: Node) -> Symbol:
         """NaN if the row has a missing value, and else 0."""
-        return Over(self.xp).sum(self.xp.where(self.xp.isnan(Symbol(row)), np.nan, 0))
+        is_missing = self.xp.isnan(Symbol(row))
+        if self._has_slopes_at_zero_weight:
+            is_missing = is_missing & (self.keywords["w"] != 0)
+        return Over(self.xp).sum(self.xp.where(is_missing, np.nan, 0))
 
     def _nan_for_missing(self, value: Symbol) -> Symbol:
         if not self._may_hide_nan:

@@ -33,7 +33,8 @@ def library(value: Any) -> str:
 
 
 def is_sparse(value: Any) -> bool:
-    return hasattr(type(value), "tocsr")
+    """Whether this is one of SciPy's or CuPy's sparse matrices."""
+    return hasattr(type(value), "tocsr") and library(value) in ("numpy", "cupy")
 
 
 def is_dask(value: Any) -> bool:
@@ -49,10 +50,31 @@ def is_traced(array: Array) -> bool:
     name = library(array)
     if name == "jax":
         return isinstance(array, sys.modules["jax"].core.Tracer)
+    if name == "ndonnx":
+        return _is_onnx_input(array)
     if name != "torch":
         return False
     torch = sys.modules["torch"]
-    return array.is_meta or torch.compiler.is_compiling() or torch.func.debug_unwrap(array) is not array
+    # `torch.func.debug_unwrap` is the public way to tell, but PyTorch 2.6 lacks it.
+    return array.is_meta or torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(array)
+
+
+def is_unreadable(array: Array) -> bool:
+    """Whether no check may read an array's values: it is traced, or Dask would have to compute it."""
+    return is_dask(array) or is_traced(array)
+
+
+def _is_onnx_input(array: Array) -> bool:
+    """Whether one of ndonnx's arrays depends on an input of the model that is being built."""
+    try:
+        array.unwrap_numpy()
+    except ValueError:
+        return True
+    return False
+
+
+def requires_grad(value: Any) -> bool:
+    return getattr(type(value), "requires_grad", None) is not None and value.requires_grad
 
 
 def is_table(value: Any) -> bool:
@@ -71,19 +93,26 @@ def is_mapped(array: Array) -> bool:
 
 
 def detached(array: Array) -> Array:
-    """For results that have no gradient."""
-    return array.detach() if getattr(array, "requires_grad", False) else array
+    """The same values, as a constant for any derivative."""
+    name = library(array)
+    if name == "jax" and is_traced(array):
+        return sys.modules["jax"].lax.stop_gradient(array)
+    return array.detach() if name == "torch" else array
 
 
 def snapshot(value: Any) -> Any:
-    """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
+    """A copy of an array in memory that its owner could change. A tensor that is being learnt is not copied."""
     if library(value) == "cupy":
         return value.copy()
     if is_sparse(value) or (isinstance(value, np.ndarray) and not is_mapped(value)):
         return value.copy()
     if library(value) == "torch" and not value.requires_grad:
         return value.clone()
-    return value if library(value) in ("numpy", "jax", "torch", "dask") else copy.deepcopy(value)
+    if library(value) in ("numpy", "jax", "torch", "dask"):
+        return value
+    if is_array(value):
+        return value.__array_namespace__().asarray(value, copy=True)
+    return copy.deepcopy(value)
 
 
 def count_of(value: Any, argument: str, least: int = 1) -> int:

@@ -13,7 +13,8 @@ import numpy as np
 
 from gpuprox._inputs.arrays import is_array, is_mapped, is_sparse, library
 from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER
-from gpuprox._inputs.sparse import check_sparse_indices
+from gpuprox._inputs.sharding import without_explicit_sharding
+from gpuprox._inputs.sparse import check_sparse_indices, from_pydata_sparse
 from gpuprox._types import Array, dtype_name, result_dtype
 
 _NARROW_FLOATS = ("bfloat16", "float4_", "float6_", "float8_")  # extensions of NumPy, with little arithmetic
@@ -143,11 +144,13 @@ def stacked(value: Any, argument: str) -> Any:
 def as_any_array(value: Any, argument: str) -> Array:
     """An array of the value's own library, or else of NumPy. It may hold text, dates or objects."""
     value = stacked(value, argument)
+    if library(value) == "sparse":
+        value = from_pydata_sparse(value, argument)
     if is_sparse(value):
         check_sparse_indices(value, argument)
         return value
     is_other_library = is_array(value) and not isinstance(value, np.ndarray | np.generic)
-    return value if is_other_library else as_numpy(value, argument)
+    return without_explicit_sharding(value) if is_other_library else as_numpy(value, argument)
 
 
 def holds_numbers(array: Array) -> bool:

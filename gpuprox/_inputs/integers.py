@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gpuprox._inputs.arrays import is_traced
-from gpuprox._types import Array, Namespace, dtype_name
+from gpuprox._types import Array, DType, Namespace, dtype_name
 
 LARGEST_EXACT_INTEGER = 2**53  # in float64
 _MIN_ID_ROWS = 10  # fewer distinct, consecutive values could be chance
@@ -16,6 +16,20 @@ def exceeds_float64(xp: Namespace, values: Array) -> bool:
     if dtype_name(values) not in ("int64", "uint64") or not math.prod(values.shape) or is_traced(values):
         return False
     return max(-int(xp.min(values)), int(xp.max(values))) > LARGEST_EXACT_INTEGER
+
+
+def may_be_rounded(xp: Namespace, values: Array, float_dtype: DType) -> bool:
+    """Whether these are integers of as many bits as the float, which then cannot hold them all."""
+    return xp.isdtype(values.dtype, "integral") and xp.iinfo(values.dtype).bits >= xp.finfo(float_dtype).bits
+
+
+def integer_difference(xp: Namespace, first: Array, second: Array, float_dtype: DType) -> Array:
+    """first − second, which is rounded only once and cannot wrap. The halves of their bits are subtracted apart."""
+    shift = xp.finfo(float_dtype).bits // 2
+    mask = 2**shift - 1
+    high = xp.astype(first >> shift, float_dtype) - xp.astype(second >> shift, float_dtype)
+    low = xp.astype(first & mask, float_dtype) - xp.astype(second & mask, float_dtype)
+    return high * 2.0**shift + low
 
 
 def _span(xp: Namespace, values: Array) -> float:

@@ -34,6 +34,18 @@ def check_sparse_indices(matrix: Any, argument: str) -> None:
         )
 
 
+def from_pydata_sparse(array: Any, argument: str) -> Any:
+    """As SciPy's matrix, or NumPy's vector. That library lacks much of the array API, and most results are dense."""
+    if array.ndim < 2:
+        return array.todense()
+    if array.ndim > 2 or array.fill_value != 0:
+        raise ValueError(
+            f"a sparse {argument} must be a matrix with a fill value of 0, got shape {array.shape} and fill value "
+            f"{array.fill_value}: pass {argument}.todense()"
+        )
+    return array.asformat("coo").tocsr()
+
+
 def as_csr(array: Array) -> Any:
     """A matrix in CSR form, with no column stored twice or out of order."""
     if array.ndim != 2:

@@ -20,22 +20,34 @@ _SAMPLED_ROWS = 63
 _SHIFTS_AND_SCALES = frozenset({"common_shift", "common_scale"})
 
 
+def _is_usable(xp: Namespace, deviation: Array) -> Array:
+    return (deviation > 0) & xp.isfinite(deviation)
+
+
 def _fit_variances(context: FitContext, *, V: Any = None) -> dict[str, Any]:
     xp, names = context.xp, context.names
     if V is None:
         moments = context.summary()
-        if context.is_true(xp.any((moments.count < 2) & context.is_counted)):
-            raise ValueError("too few rows: seuclidean needs at least 2 values in each reference column, or else V")
+        context.refuse(
+            (moments.count < 2) & context.is_counted,
+            lambda: "too few rows: seuclidean needs at least 2 values in each reference column, or else V",
+        )
         variance, deviation = moments.covariance(), moments.deviation()
     else:
         variance = xp.astype(context.per_column(V, "V"), context.widest_float)[None, :]
         deviation = xp.sqrt(xp.clip(variance, min=0))
-    deviation = xp.where(context.is_counted, deviation, 1.0)
-    if context.is_true(xp.any(bad := ~((deviation > 0) & xp.isfinite(deviation)))):
-        raise ValueError(
+    is_fitted = context.is_counted
+    if context.has_slopes_at_zero_weight:
+        is_fitted = is_fitted | _is_usable(xp, deviation)
+    deviation = xp.where(is_fitted, deviation, 1.0)
+    is_bad = ~_is_usable(xp, deviation)
+    context.refuse(
+        is_bad,
+        lambda: (
             f"seuclidean needs a positive, finite variance, which {'V' if V is not None else 'the reference'} "
-            f"lacks for {columns_where(xp, bad, names)}: drop constant columns, or give V"
-        )
+            f"lacks for {columns_where(xp, is_bad, names)}: drop constant columns, or give V"
+        ),
+    )
     factors = range_factors(xp, deviation, context.compute_dtype)
     fitted = {"variance": variance[..., 0, :], "_scale": 1 / (deviation * factors)}
     # The factors cost a multiplication for each term, so they are left out where they are all 1.

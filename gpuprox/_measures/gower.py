@@ -71,8 +71,11 @@ def _fit(context: FitContext, *, kinds: Mapping[Any, str] | None = None, ranges:
         return _row(context, [kind in wanted for kind in column_kinds])
 
     is_counted = context.is_counted & ~is_of_kind("ignore")
-    is_ranged = is_of_kind(*_RANGED) & is_counted
     extremes = context.summary()
+    is_fitted = is_counted
+    if context.has_slopes_at_zero_weight:
+        is_fitted = is_fitted | xp.isfinite(difference(xp, extremes.high, extremes.low))
+    is_ranged = is_of_kind(*_RANGED) & is_fitted
     has_values = extremes.low <= extremes.high
     # Codes that are large integers are moved near 0 too, where a float holds them.
     is_shifted = is_ranged | is_of_kind("nominal") if xp.isdtype(extremes.low.dtype, "integral") else is_ranged
@@ -83,9 +86,12 @@ def _fit(context: FitContext, *, kinds: Mapping[Any, str] | None = None, ranges:
     is_stated = is_ranged & ~xp.isnan(stated)
     spans = xp.where(is_stated, stated, observed)
     is_bad = ~(xp.isfinite(spans) & (spans >= 0))
-    if context.is_true(xp.any(is_bad)):
+
+    def lacking_ranges() -> str:
         columns = columns_where(xp, is_bad, names)
-        raise ValueError(f"gower needs a finite range, which is lacking for {columns}: give one in ranges")
+        return f"gower needs a finite range, which is lacking for {columns}: give one in ranges"
+
+    context.refuse(is_bad, lacking_ranges)
 
     largest = float(xp.finfo(context.compute_dtype).max)
     factors = range_factors(xp, spans, context.compute_dtype) / 2  # halved, so that no difference overflows

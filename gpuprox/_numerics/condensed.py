@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from array_api_compat import array_namespace, device, is_lazy_array, is_writeable_array
+from array_api_compat import array_namespace, is_writeable_array
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import gpu_number
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._backends.operands import Lookup, Positions
+from gpuprox._inputs.arrays import is_traced, is_unreadable
+from gpuprox._inputs.sharding import device_of
 from gpuprox._ranges import blocks_of
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, diagonal_of
 
 _BLOCK_ROWS = 256  # a block and its mirror image stay in the cache
 _NONZERO_DIAGONAL = "D must have a zero diagonal, since the condensed form has no place for it"
@@ -30,7 +32,7 @@ def _place_of(xp: Namespace, n: int, i: Array, j: Array) -> Array:
 
 
 def _check_nothing_is_lost(xp: Namespace, D: Array) -> None:
-    diagonal = xp.linalg.diagonal(D)
+    diagonal = diagonal_of(xp, D)
     if bool(xp.any(xp.astype(diagonal, xp.bool) & ~xp.isnan(diagonal))):
         raise ValueError(_NONZERO_DIAGONAL)
     for start, stop in blocks_of(D.shape[-1], _BLOCK_ROWS):
@@ -89,13 +91,17 @@ def to_condensed(D: Array) -> Array:
     xp, n = array_namespace(D), D.shape[-1]
     if (condensed := _by_kernel(_gather_condensed, D, n)) is not None:
         return condensed
-    if not is_lazy_array(D):
+    if not is_unreadable(D):
         _check_nothing_is_lost(xp, D)
+    elif is_traced(D) and xp.isdtype(D.dtype, "real floating"):
+        rows = xp.arange(n, device=device_of(D))
+        _, is_lost = _is_lost(xp, D, D.mT, rows[:, None], rows)
+        D = xp.where(xp.any(is_lost), math.nan, D)
     if n >= 2 and is_writeable_array(xp.empty_like(D[..., :0])):
         return xp.concat([D[..., i, i + 1 :] for i in range(n - 1)], axis=-1)
     # A library whose arrays never change compiles each slice, so it gathers instead.
-    rows = xp.arange(n, device=device(D))
-    i, j = xp.triu_indices(n, 1) if is_lazy_array(D) else xp.nonzero(rows[:, None] < rows)
+    rows = xp.arange(n, device=device_of(D))
+    i, j = xp.triu_indices(n, 1) if is_unreadable(D) else xp.nonzero(rows[:, None] < rows)
     return xp.take(xp.reshape(D, (*D.shape[:-2], n * n)), i * n + j, axis=-1)
 
 
@@ -106,9 +112,9 @@ def to_square(D: Array) -> Array:
         raise ValueError(f"D must be square, or hold n(n − 1)/2 values for some n, got shape {tuple(D.shape)}")
     if (square := _by_kernel(_gather_square, D, n)) is not None:
         return square
-    out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device(D))
+    out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device_of(D))
     if size and (not is_writeable_array(out) or getattr(D, "requires_grad", False)):
-        j = xp.arange(n, device=device(D))
+        j = xp.arange(n, device=device_of(D))
         i = j[:, None]
         places = _place_of(xp, n, i, j)
         return xp.where(i == j, out, xp.reshape(xp.take(D, xp.reshape(places, (-1,)), axis=-1), out.shape))

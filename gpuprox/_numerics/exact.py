@@ -5,28 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from array_api_compat import device
-
-from gpuprox._inputs.integers import exceeds_float64
+from gpuprox._inputs.integers import exceeds_float64, integer_difference, may_be_rounded
+from gpuprox._inputs.sharding import device_of
 from gpuprox._types import Array, Namespace, widest_float
 
 
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
     """values − origin in the widest float: exact for close values, even integers that no float holds."""
-    wide = widest_float(xp, device(values))
-    if all(xp.isdtype(a.dtype, "integral") and xp.iinfo(a.dtype).bits == 64 for a in (values, origin)):
-        high, low = (xp.astype(part(values), wide) - xp.astype(part(origin), wide) for part in (_high, _low))
-        return high * 2.0**32 + low
+    wide = widest_float(xp, device_of(values))
+    if may_be_rounded(xp, values, wide) and may_be_rounded(xp, origin, wide):
+        return integer_difference(xp, values, origin, wide)
     values = values if xp.isdtype(values.dtype, "real floating") else xp.astype(values, wide)
     return values - xp.astype(origin, wide, copy=False)
-
-
-def _high(integers: Array) -> Array:
-    return integers >> 32
-
-
-def _low(integers: Array) -> Array:
-    return integers & (2**32 - 1)
 
 
 def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array) -> Array:

@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from array_api_compat import array_namespace, device, is_lazy_array
+from array_api_compat import array_namespace, is_lazy_array
 
+from gpuprox._inputs.sharding import device_of
 from gpuprox._numerics.exact import difference
-from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
+from gpuprox._types import Array, Namespace, bool_as_uint8, diagonal_of, widest_float
 
 
 def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
@@ -81,14 +82,14 @@ class Moments:
         scatter = centred.mT @ centred if full else ones @ (centred * centred)
         if narrow:
             scatter -= rows.shape[-2] * (mean.mT * mean if full else mean**2)
-        squares = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter
+        squares = diagonal_of(xp, scatter)[..., None, :] if full else scatter
         limits = xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
         if not bool(xp.all(squares < float(limits.max) ** 0.5)):
             return None
         if bool(xp.any(small)) and bool(xp.any(small & (centred != 0))):
             return None
-        mean, scatter, squares = (xp.astype(a, widest_float(xp, device(rows))) for a in (mean, scatter, squares))
+        mean, scatter, squares = (xp.astype(a, widest_float(xp, device_of(rows))) for a in (mean, scatter, squares))
         divisor = xp.sqrt(xp.where(small, 1.0, squares))
         scatter = scatter / (divisor.mT * divisor if full else divisor**2)
         count = xp.full_like(mean[..., :1] if full else mean, rows.shape[-2])
@@ -141,13 +142,13 @@ class Moments:
 
     def deviation(self, ddof: int = 1) -> Array:
         xp = array_namespace(self.mean)
-        squares = xp.linalg.diagonal(self.scatter)[..., None, :] if self.full else self.scatter
+        squares = diagonal_of(xp, self.scatter)[..., None, :] if self.full else self.scatter
         return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * xp.sign(squares)
 
     def correlation(self) -> Array:
         """With zeros for a constant column."""
         xp = array_namespace(self.mean)
-        squares = xp.linalg.diagonal(self.scatter)[..., None, :]
+        squares = diagonal_of(xp, self.scatter)[..., None, :]
         return self.scatter / self._products(xp.sqrt(xp.where(squares == 0, 1.0, squares)))
 
 

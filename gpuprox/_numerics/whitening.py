@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuprox._backends.base import Backend
+from gpuprox._inputs.arrays import detached
 from gpuprox._messages import columns_where
 from gpuprox._numerics.moments import Moments
-from gpuprox._types import Array, widest_float
+from gpuprox._numerics.standardization import nonzero_scale
+from gpuprox._types import Array, diagonal_of, require_extension, widest_float
 
 _MIN_PART_IN_DEPENDENCY = 1e-3  # for a column to be named
 
@@ -26,6 +28,7 @@ class Whitener:
     """Each `of_` method gives a matrix W, with W·Wᵀ the inverse covariance. `names` are the columns', for messages."""
 
     def __init__(self, backend: Backend, names: Sequence[Any]) -> None:
+        require_extension(backend.xp, "linalg", "inverting a covariance")
         self._backend = backend
         self._xp = backend.xp
         self._names = names
@@ -47,9 +50,14 @@ class Whitener:
         xp = self._xp
         precision = self._standardize(matrix, "VI")
         values, vectors = self._eigenpairs(precision, "VI")
-        if self._needs_cholesky(~(values > precision.noise)):
-            return precision.scale.mT * xp.linalg.cholesky(precision.correlation)
-        return precision.scale.mT * vectors * xp.sqrt(xp.clip(values, min=0))
+        whitening = precision.scale.mT * vectors * xp.sqrt(xp.clip(values, min=0))
+        if not self._backend.needs_gradients:
+            return whitening
+        # Nyström's factor, P·B·(Bᵀ·P·B)^−½, also has the derivatives of a singular P along changes that keep its rank.
+        basis = vectors / xp.sqrt(xp.where(values > precision.noise, values, math.inf))
+        change = self._change(precision) @ basis
+        whitening = whitening + nonzero_scale(xp, precision.scale).mT * change
+        return whitening @ self._inverse_root_near_identity(basis.mT @ change)
 
     def of_covariance(self, matrix: Array, allow_singular: bool) -> Array:
         return self._invert(self._standardize(matrix, "cov"), allow_singular)
@@ -76,27 +84,42 @@ class Whitener:
             shape = tuple(matrix.shape)
             raise ValueError(f"{argument} must be {width} × {width} to match the columns, got shape {shape}")
         matrix = xp.astype(matrix, self._dtype)
-        diagonal = xp.linalg.diagonal(matrix)[..., None, :]
+        diagonal = diagonal_of(xp, matrix)[..., None, :]
         requirement = f"{argument} must be symmetric and positive definite"
         if self._backend.is_true(xp.any(~xp.isfinite(matrix)) | xp.any(diagonal < 0)):
             raise ValueError(f"{requirement}, but has a negative diagonal, NaN or inf")
-        scale = xp.sqrt(diagonal)
-        divisor = xp.where(scale == 0, 1.0, scale)
+        scale = xp.sqrt(detached(diagonal))  # any scale would do, and the root has no slope at 0
+        divisor = nonzero_scale(xp, scale)
         correlation = matrix / divisor / divisor.mT
         # An inverse that was computed is symmetric only as far as its condition allowed.
-        if self._backend.is_true(xp.any(xp.abs(correlation - correlation.mT) > math.sqrt(eps))):
+        is_asymmetric = xp.any(xp.abs(correlation - correlation.mT) > math.sqrt(eps))
+        if self._backend.is_true(is_asymmetric):
             raise ValueError(f"{requirement}, but it is not symmetric")
+        correlation = self._nan_if_unchecked(is_asymmetric, correlation)
         return Standardized((correlation + correlation.mT) / 2, scale, 4 * width * eps)
 
     def _eigenpairs(self, matrix: Standardized, argument: str) -> tuple[Array, Array]:
-        values, vectors = self._xp.linalg.eigh(matrix.correlation)
-        if self._backend.is_true(self._xp.any(values < -8 * matrix.noise)):
+        """As constants, since eigenvectors have no derivative where eigenvalues are equal."""
+        values, vectors = self._xp.linalg.eigh(detached(matrix.correlation))
+        is_indefinite = self._xp.any(values < -8 * matrix.noise)
+        if self._backend.is_true(is_indefinite):
             raise ValueError(f"{argument} must be symmetric and positive definite, but it has a negative eigenvalue")
-        return values[..., None, :], vectors
+        return values[..., None, :], self._nan_if_unchecked(is_indefinite, vectors)
 
-    def _needs_cholesky(self, is_zero: Array) -> bool:
-        """Eigenvectors have no gradient where eigenvalues are equal, as they are in an identity matrix."""
-        return self._backend.needs_gradients and not self._backend.is_true(self._xp.any(is_zero))
+    def _nan_if_unchecked(self, is_bad: Array, values: Array) -> Array:
+        """Under `jit`, where a check cannot raise."""
+        return values if self._backend.can_read_values else self._xp.where(is_bad, math.nan, values)
+
+    def _change(self, matrix: Standardized) -> Array:
+        """Zeros that have the derivatives of the matrix."""
+        return matrix.correlation - detached(matrix.correlation)
+
+    def _inverse_root_near_identity(self, change: Array) -> Array:
+        """R, with R·Rᵀ the inverse of I + change. It is I in value, and gives a constant factor its derivatives."""
+        xp = self._xp
+        identity = xp.eye(len(self._names), dtype=self._dtype, device=self._backend.device)
+        change = xp.where(xp.isnan(change), 0.0, change)  # which a factorization may refuse
+        return xp.linalg.inv(xp.linalg.cholesky(identity + (change + change.mT) / 2)).mT
 
     def _invert(self, covariance: Standardized, allow_singular: bool) -> Array:
         xp = self._xp
@@ -109,12 +132,15 @@ class Whitener:
                 f"the covariance is singular, through constant or dependent {columns}: "
                 "drop one, or pass allow_singular=True to measure within the data's subspace"
             )
-        may_need_subspace = allow_singular and self._backend.may_be_true(xp.any(is_zero))
-        if self._needs_cholesky(is_zero) and not may_need_subspace:
-            whitening = xp.linalg.inv(xp.linalg.cholesky(covariance.correlation)).mT / covariance.scale.mT
-            return xp.where(xp.any(is_zero, axis=-1, keepdims=True), math.nan, whitening)
+        if not (allow_singular or self._backend.can_read_values):
+            vectors = xp.where(xp.any(is_zero, axis=-1, keepdims=True), math.nan, vectors)
         # A direction with no variance is given a minute one, so that leaving it counts. That is far enough above the
         # noise that the rounding of rows within the subspace adds nothing.
         least_variance = max(covariance.noise**0.5 / 100, covariance.noise)
         scale = xp.where(covariance.scale == 0, covariance.noise**0.5, covariance.scale)
-        return vectors / xp.sqrt(xp.where(is_zero, least_variance, values)) / scale.mT
+        factor = vectors / xp.sqrt(xp.where(is_zero, least_variance, values))
+        if self._backend.needs_gradients:
+            change = factor.mT @ self._change(covariance) @ factor
+            change = xp.where(is_zero & is_zero.mT, 0.0, change)  # the minute variances are constants
+            factor = factor @ self._inverse_root_near_identity(change)
+        return factor / scale.mT

@@ -7,6 +7,7 @@ from typing import Any
 from gpuprox._backends.job import Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
+from gpuprox._inputs.arrays import requires_grad
 from gpuprox._inputs.door import Data
 from gpuprox._inputs.options import Request
 from gpuprox._pairwise.fitting import Fit, fit_measure
@@ -54,8 +55,14 @@ class ReferenceCache:
         self.request = request
         self.data = data
         self.fitted_on = fitted_on
-        self._is_kept = is_kept
+        # An optimizer changes such tensors in place, so nothing that is derived from them outlives a call.
+        self._is_being_learnt: bool = is_kept and self._has_tensors_to_learn()
+        self._is_kept = is_kept and not self._is_being_learnt
         self._fitted: dict[tuple[Route, Dtypes], FittedReference] = {}
+
+    def _has_tensors_to_learn(self) -> bool:
+        given = (self.data.array, self.request.w, *self.request.fit_options.values())
+        return any(map(requires_grad, given)) or bool(self.fitted_on and self.fitted_on._has_tensors_to_learn())
 
     def __getstate__(self) -> dict[str, Any]:
         """What was derived belongs to this process's backends."""
@@ -66,6 +73,7 @@ class ReferenceCache:
         if reference is None:
             fit = self.fitted_on.get(route, dtypes).fit if self.fitted_on else None
             reference = FittedReference(self.request, route, dtypes, self.data, is_kept=self._is_kept, fit=fit)
-            if not route.backend.needs_gradients:  # a graph of gradients, or a trace, belongs to one call
+            # A graph of gradients, or a trace, belongs to one call.
+            if not (route.backend.needs_gradients or self._is_being_learnt):
                 self._fitted[route, dtypes] = reference
         return reference

@@ -44,6 +44,10 @@ class FitContext:
         self.columns = schema.columns if schema else [Column(None)] * width
         self.is_counted = self.xp.ones((1, width), dtype=self.xp.bool, device=self.device)
         """False for a column of weight 0, which must have no effect at all."""
+        self.has_slopes_at_zero_weight = False
+        """Whether such a column should still be fitted if it can be, for the derivative by its weight."""
+        self.is_refused: Array | None = None
+        """Under `jit`, whether `refuse` would have raised."""
 
     def sample(self, size: int) -> Array:
         """At most this many rows of the reference, evenly spaced."""
@@ -53,6 +57,14 @@ class FitContext:
     def is_true(self, condition: Array) -> bool:
         """Whether a condition is known to hold. Under `jit` none is."""
         return self._route.backend.is_true(condition)
+
+    def refuse(self, is_bad: Array, message: Callable[[], str]) -> None:
+        """Raise if any of a mask is true. Under `jit`, every result is NaN instead."""
+        is_any_bad = self.xp.any(is_bad) if is_bad.ndim else is_bad
+        if not self._route.backend.can_read_values:
+            self.is_refused = is_any_bad if self.is_refused is None else self.is_refused | is_any_bad
+        elif bool(is_any_bad):
+            raise ValueError(message())
 
     def whitener(self) -> Whitener:
         return Whitener(self._route.backend, self.names)

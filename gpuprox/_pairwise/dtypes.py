@@ -13,6 +13,8 @@ from gpuprox.measure import Measure
 
 # float32 holds every value of these.
 _EXACT_IN_FLOAT32 = frozenset({"bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"})
+# And each float rounds these, which have as many bits.
+_ROUNDED_INTEGERS = {"float32": ("int32", "uint32"), "float64": ("int64", "uint64")}
 
 
 def _has_long_rows(rows: Array) -> bool:
@@ -33,6 +35,19 @@ def _compute_dtype(result: str, measure: Measure, route: Route, arrays: tuple[Ar
     return "float64" if widest_float(xp, route.backend.device) != xp.float32 else result
 
 
+def _stays_integer(measure: Measure, route: Route, arrays: tuple[Array, ...], compute: str) -> bool:
+    """Whether rows are stored as the integers that they are, so that each pair is subtracted before it is rounded.
+
+    That is for a device with no float64, and for `jit`, where no offset can be chosen to suit the values.
+    """
+    if route.backend.can_read_values and compute == "float64":
+        return False
+    name = dtype_name(arrays[0])
+    if name not in _ROUNDED_INTEGERS[compute] or any(dtype_name(array) != name for array in arrays):
+        return False
+    return "common_shift" in measure.invariances and not (measure.encode or measure.prepare)
+
+
 def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *others: Array) -> Dtypes:
     measure, arrays = request.measure, (x, reference, *others)
     result = request.dtype or result_dtype(arrays, route.widest_float_name)
@@ -42,7 +57,8 @@ def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *o
     if any(map(is_sparse, arrays)):
         return Dtypes(compute, compute, result, sparse=True)
     if measure.reads == "numbers" and "bits" not in measure.accepts:
-        return Dtypes(compute, compute, result)
+        storage = dtype_name(x) if _stays_integer(measure, route, arrays, compute) else compute
+        return Dtypes(compute, storage, result)
 
     given = {dtype_name(array) for array in arrays}
     has_floats = any("float" in name for name in given)

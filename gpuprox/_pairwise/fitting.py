@@ -12,6 +12,7 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes, Specialization, parameter_scalar, programs_of
 from gpuprox._compiler.program import Program
+from gpuprox._inputs.arrays import is_traced, requires_grad
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import Request, read_request
 from gpuprox._inputs.schema import Schema
@@ -52,6 +53,7 @@ class Fit:
         self.column_operands: Array | None = None
         self.weights: Array | None = None  # as one row, in the widest float
         self.counted_columns: Array | None = None  # a mask, if some columns may have no weight
+        self.has_slopes_at_zero_weight = False  # those columns are then measured too, for the derivative by `w`
         self.scalars: dict[str, Any] = {
             "width": float(self.width),
             "underflow_from": 0.0,
@@ -60,11 +62,20 @@ class Fit:
         for name, value in request.parameters:
             self.scalars[parameter_scalar(name)] = value
         operand_names = self._fit(context) if context else ()
+        self.is_refused = context.is_refused if context else None  # under `jit`, whether the fit would have raised
 
         parameters = tuple((name, _compiled_value(value)) for name, value in request.parameters)
         omits_missing = request.nan_policy == "omit" and not dtypes.packed
         self.programs = programs_of(
-            Specialization(self.measure, dtypes, parameters, operand_names, omits_missing, self.backend.needs_gradients)
+            Specialization(
+                self.measure,
+                dtypes,
+                parameters,
+                operand_names,
+                omits_missing,
+                self.backend.needs_gradients,
+                has_slopes_at_zero_weight=self.has_slopes_at_zero_weight,
+            )
         )
         if self.width < self.programs.min_width:
             raise ValueError(f"{self.measure.name} reads {self.programs.min_width} columns, got {self.width}")
@@ -85,6 +96,9 @@ class Fit:
         given_weights = self._given_weights(context)
         if given_weights is not None:
             context.is_counted = given_weights > 0
+            if requires_grad(given_weights) or is_traced(self.request.w):
+                self.has_slopes_at_zero_weight = self.backend.may_be_true(xp.any(given_weights == 0))
+                context.has_slopes_at_zero_weight = self.has_slopes_at_zero_weight
         if measure.fit:
             with np.errstate(all="ignore"):
                 self.fitted = measure.fit(context, **self.request.fit_options)
@@ -97,6 +111,8 @@ class Fit:
         if operands:
             rows = xp.broadcast_arrays(*(xp.astype(operand, context.compute_dtype) for operand in operands.values()))
             self.column_operands = self.backend.contiguous(xp.concat(rows, axis=-2), self.dtypes.compute)
+            if context.is_refused is not None:  # for rows of integers, which cannot be made NaN themselves
+                self.column_operands = xp.where(context.is_refused, math.nan, self.column_operands)
         return tuple(operands)
 
     def _given_weights(self, context: FitContext) -> Array | None:
@@ -105,15 +121,17 @@ class Fit:
         xp = self.backend.xp
         weights = xp.astype(context.per_column(self.request.w, "w", 1.0), context.widest_float)[None, :]
         is_valid = (weights >= 0) & (weights <= float(xp.finfo(context.compute_dtype).max))
-        if self.backend.is_true(xp.any(~is_valid)):
-            extremes = f"from {xp.min(weights)} to {xp.max(weights)}"
-            raise ValueError(f"w must be finite and not negative, got values {extremes}")
-        return xp.where(weights < 0, math.nan, weights)  # for `jit`, where the check cannot be made
+        context.refuse(
+            ~is_valid,
+            lambda: f"w must be finite and not negative, got values from {xp.min(weights)} to {xp.max(weights)}",
+        )
+        return weights
 
     def _account_for(self, weights: Array, context: FitContext) -> None:
         xp, backend = self.backend.xp, self.backend
-        if backend.is_true(xp.all(weights == 0)):
-            raise ValueError("w must be positive for at least one column that is measured, got only zeros")
+        context.refuse(
+            xp.all(weights == 0), lambda: "w must be positive for at least one column that is measured, got only zeros"
+        )
         if backend.may_be_true(xp.any(weights == 0)):
             self.counted_columns = weights > 0
         total = xp.sum(xp.astype(weights, context.widest_float))

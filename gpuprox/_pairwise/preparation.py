@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +15,9 @@ from gpuprox._backends.job import Csr, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
+from gpuprox._inputs.arrays import detached
 from gpuprox._inputs.door import Data
-from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER, exceeds_float64
+from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER, exceeds_float64, may_be_rounded
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import OptionError, Request
 from gpuprox._inputs.sparse import as_csr
@@ -27,7 +30,7 @@ from gpuprox._pairwise.fitting import Fit
 from gpuprox._pairwise.row_warnings import RowWarnings
 from gpuprox._ranges import blocks_or_empty
 from gpuprox._types import Array, dtype_name
-from gpuprox.measure import call_hook
+from gpuprox.measure import call_hook, keywords_of
 
 _BYTES_PER_NUMBER = 256  # of a block that is checked or encoded: its temporaries, on a few threads at once
 _UNCHECKED_BLOCKS = 2  # are searched for undefined rows together, so that the host waits for a GPU once for x and y
@@ -50,7 +53,7 @@ def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> 
 
 def integer_origin(fit: Fit, reference: Array, data: Data) -> Array | None:
     """An offset to subtract from integers that are too large for float64. Only shift-invariant measures allow this."""
-    if "int64" not in dtype_name(reference):
+    if "int64" not in dtype_name(reference) or "int" in fit.dtypes.storage:
         return None
     measure = fit.measure
     subtracts_plain_rows = measure.reads == "numbers" and not measure.encode and not fit.dtypes.sparse
@@ -93,7 +96,8 @@ class Preparer:
             self._refuse_nan(array, argument, first_row)
         if self.measure.check and backend.can_read_values:
             self._check_domain(array, argument, first_row)
-        rows = Rows(self._stored_values(array))
+        values = self._stored_values(array)
+        rows = Rows(values if backend.can_read_values else self._nan_if_refused(values, array, argument))
         may_warn = self.measure.undefined and backend.can_read_values and rows.count
         if programs.prepare and may_warn:
             self._watch = self._watch or backend.nan_watch()
@@ -152,12 +156,28 @@ class Preparer:
             raise ValueError(f"{argument} has NaN in row {row}, and nan_policy is 'raise': use 'omit' or 'propagate'")
 
     def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
-        assert self.measure.check
         for start, block in self._counted_blocks(array):
             with np.errstate(all="ignore"):
-                warnings = call_hook(self.measure.check, self.fit.fitted, self.xp, block, argument) or []
+                warnings = self._call_check(block, argument, self._raise_if_any) or []
             for message, mask in [warnings] if isinstance(warnings, tuple) else warnings:
                 self.warnings.add(message, UserWarning, argument, first_row + start, self.xp, mask)
+
+    def _call_check(self, rows: Array, argument: str, refuse: Callable[[Array, str], None]) -> Any:
+        assert self.measure.check
+        return call_hook(self.measure.check, self.fit.fitted | {"refuse": refuse}, self.xp, rows, argument)
+
+    def _raise_if_any(self, is_bad: Array, message: str) -> None:
+        if bool(self.xp.any(is_bad)):
+            raise ValueError(message)
+
+    def _nan_if_refused(self, values: Array, array: Array, argument: str) -> Array:
+        """Under `jit`: the stored values, with NaN in each row for which the fit or the check would have raised."""
+        masks = [] if self.fit.is_refused is None else [self.fit.is_refused]
+        if self.measure.check and "refuse" in keywords_of(self.measure.check):
+            self._call_check(self._only_counted(array), argument, lambda is_bad, _: masks.append(is_bad[..., None]))
+        if not masks or "float" not in dtype_name(values):
+            return values
+        return self.xp.where(reduce(operator.or_, masks), math.nan, values)
 
     def _check_for_undefined(self) -> None:
         if self._watch is None or self._watch.saw_nan():
@@ -191,15 +211,16 @@ class Preparer:
         if not is_recoded and fit.counted_columns is None and self._origin(array) is None:
             return self.backend.contiguous(array, fit.dtypes.storage)
         blocks = [block for _, block in self._blocks(array)]
-        converted = self.backend.map(lambda block: self._only_counted(self._converted(block)), blocks, self.limits)
+        converted = self.backend.map(lambda block: self._as_measured(self._converted(block)), blocks, self.limits)
         return self.backend.concat_blocks(converted, array.shape[-2], -2)
 
     def _origin(self, rows: Array) -> Array | None:
-        """What to subtract from 64-bit integers before they become floats, if the measure allows anything."""
+        """What to subtract from large integers before they become floats, if the measure allows anything."""
         if "shift" not in self.measure.invariances:
             return self.integer_origin
-        may_be_too_large = dtype_name(rows) in ("int64", "uint64") and not self.fit.dtypes.sparse
-        return rows[..., :1] if may_be_too_large and not self.measure.encode else None
+        if self.fit.dtypes.sparse or self.measure.encode or "int" not in dtype_name(rows):
+            return None
+        return rows[..., :1] if may_be_rounded(self.xp, rows, getattr(self.xp, self.fit.dtypes.compute)) else None
 
     def _converted(self, rows: Array) -> Array:
         xp, fit, backend = self.xp, self.fit, self.backend
@@ -227,6 +248,17 @@ class Preparer:
             return rows
         return self.xp.where(self.fit.counted_columns, rows, self.xp.zeros_like(rows[..., :1]))
 
+    def _as_measured(self, rows: Array) -> Array:
+        """As `_only_counted`, except that the derivative by a weight of 0 needs its column's values."""
+        if not self.fit.has_slopes_at_zero_weight:
+            return self._only_counted(rows)
+        xp = self.xp
+        is_harmless = xp.isfinite(rows)
+        if self.fit.programs.omits_missing:
+            is_harmless = is_harmless | xp.isnan(rows)
+        uncounted = xp.where(is_harmless, detached(rows), xp.zeros_like(rows))
+        return xp.where(self.fit.counted_columns, rows, uncounted)
+
 
 class SparsePreparer(Preparer):
     """Prepares SciPy's and CuPy's CSR matrices, by treating their stored values as one long row."""
@@ -243,8 +275,7 @@ class SparsePreparer(Preparer):
         return nan_before_row[1:] > nan_before_row[:-1]
 
     def _check_domain(self, array: Array, argument: str, first_row: int) -> None:
-        assert self.measure.check
-        call_hook(self.measure.check, self.fit.fitted, self.xp, self._counted_data(array)[None, :], argument)
+        self._call_check(self._counted_data(array)[None, :], argument, self._raise_if_any)
 
     def _stored_values(self, array: Array) -> Array:
         fit = self.fit

@@ -159,8 +159,9 @@ def _encode_block(setting: Setting, columns: Columns, bins: int | None) -> Codes
     values = columns.values
     is_missing = None
     if may_have_nan(backend, values):
-        # Under `jit`, fractions cannot be refused, and so count as missing.
-        is_missing = values != xp.round(values) if bins is None else xp.isnan(values)
+        is_missing = xp.isnan(values)
+        if bins is None and not backend.can_read_values:  # fractions cannot be refused, so their column gives NaN
+            is_missing = is_missing | xp.any(_is_fractional(xp, values), axis=0, keepdims=True)
     if bins is not None and not all(columns.is_categorical or [False]):
         values = _binned(setting, columns, bins)
     if is_missing is None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import is_lazy_array
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import is_table, number_of
+from gpuprox._inputs.arrays import is_table, is_unreadable, number_of
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import listed, one_of
 from gpuprox._types import Array, Namespace
@@ -83,7 +83,9 @@ def _compute(xp: Namespace, new_column: _NewColumn, inputs: list[Array]) -> Arra
     is_outside_domain = ~xp.isfinite(result)
     for column in inputs:
         is_outside_domain = is_outside_domain & xp.isfinite(column)
-    if not is_lazy_array(result) and bool(xp.any(is_outside_domain)):
+    if is_unreadable(result):
+        return xp.where(is_outside_domain, math.nan, result)
+    if bool(xp.any(is_outside_domain)):
         row = int(xp.nonzero(is_outside_domain)[-1][0])
         raise ValueError(
             f"{new_column.operation!r} of {listed('column', new_column.inputs)} is not finite in row {row}: "

@@ -18,7 +18,7 @@ from gpuprox._compiler.reductions import Matrix
 from gpuprox._compiler.trace import Symbol
 from gpuprox._inputs.arrays import count_of, is_sparse
 from gpuprox._numerics.blocks import map_rows
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, require_extension
 from gpuprox.association._variables import Setting
 from gpuprox.features._base import Transformer
 from gpuprox.features._centre import Centre
@@ -110,6 +110,7 @@ class _Decomposition(Transformer):
 
     def _fit(self, setting: Setting, rows: Array, y: Any) -> dict[str, Any]:
         xp = setting.xp
+        require_extension(xp, "linalg", type(self).__name__)
         n, width = rows.shape
         if n < 2:
             raise ValueError(f"{type(self).__name__} needs at least 2 rows, got 1 sample")

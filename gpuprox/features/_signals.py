@@ -14,7 +14,7 @@ from gpuprox._inputs.arrays import count_of
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
 from gpuprox._numerics.blocks import map_rows
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, require_extension
 from gpuprox.features._base import move_to_backend, refuse_sparse
 
 _VANISHING_MOMENTS = {"haar": 1, "daubechies4": 2, "db1": 1, "db2": 2, "db3": 3, "db4": 4}
@@ -36,6 +36,7 @@ def _coefficients(function_name: str, transform: Callable[[Namespace, Array], Ar
 
 
 def _fourier(xp: Namespace, rows: Array) -> Array:
+    require_extension(xp, "fft", "fourier")
     length = rows.shape[-1]
     spectrum = xp.fft.rfft(rows, axis=-1, norm="ortho")
     harmonics = spectrum[..., 1 : (length + 1) // 2]  # those with both a cosine and a sine

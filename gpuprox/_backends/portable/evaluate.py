@@ -11,10 +11,13 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
 from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
+from gpuprox._inputs.integers import integer_difference, may_be_rounded
 from gpuprox._types import Array
 
 # What each gives at 0, where its slope is infinite or one-sided.
 _VALUES_AT_ZERO = {"sqrt": 0.0, "abs": 0.0, "log": -math.inf}
+# And at −1 and 1.
+_VALUES_AT_ENDS = {"asin": (-math.pi / 2, math.pi / 2), "acos": (math.pi, 0.0)}
 
 
 def can_evaluate(op: str) -> bool:
@@ -87,20 +90,28 @@ class Evaluation:
             case "x_at" | "y_at" | "x_stat" | "y_stat":
                 return self.operands[n.op.removesuffix("_at")][..., n.value : n.value + 1]
             case "repair":
-                needs_fallback, slow_path, fast_path = n.args
-                if not self.backend.can_read_values:
-                    return self.value(fast_path)
-                return self.repaired(self.value(needs_fallback), slow_path, self.value(fast_path))
+                return self._repair(*n.args)
             case "sum":
                 return self._sum(self._terms(n.args[0]))
             case "max":
                 return self.xp.max(self._terms(n.args[0]), axis=-1, keepdims=True)
         return self._apply(n, [self.value(arg) for arg in n.args])
 
+    def _repair(self, needs_fallback: Node, slow_path: Node, fast_path: Node) -> Array:
+        fast_values = self.value(fast_path)
+        if self.backend.can_read_values:
+            return self.repaired(self.value(needs_fallback), slow_path, fast_values)
+        # Under `jit` every pair would take the slow path, so one that needs another pass over the columns is skipped.
+        if any(step.is_reduction and step not in self.known for step in walk([slow_path])):
+            return fast_values
+        return self.xp.where(self.value(needs_fallback), self.value(slow_path), fast_values)
+
     def _apply(self, n: Node, arguments: list[Array]) -> Array:
         xp = self.xp
         if not can_evaluate(n.op):
             raise UnsupportedOperationError(n.op, "portable")
+        if n.op == "subtract" and all(may_be_rounded(xp, a, self.dtype) for a in arguments):
+            return integer_difference(xp, arguments[0], arguments[1], self.dtype)
         compares_as_stored = n.is_boolean and arguments[0].dtype == arguments[-1].dtype  # codes must not be rounded
         if not compares_as_stored:
             arguments = [a if a.dtype in (xp.bool, self.dtype) else xp.astype(a, self.dtype) for a in arguments]
@@ -116,6 +127,11 @@ class Evaluation:
         is_flat_already = n.op == "abs" and self.backend.can_read_values  # as PyTorch's is at 0
         if n.op in _VALUES_AT_ZERO and not is_flat_already:
             return xp.where(first == 0, self._number(_VALUES_AT_ZERO[n.op]), function(xp.where(first == 0, one, first)))
+        if n.op in _VALUES_AT_ENDS:
+            is_end = xp.abs(first) == 1
+            at_minus_one, at_one = map(self._number, _VALUES_AT_ENDS[n.op])
+            at_end = xp.where(first > 0, at_one, at_minus_one)
+            return xp.where(is_end, at_end, function(xp.where(is_end, 0 * one, first)))
         if n.op == "multiply" and rows_read(n) == {"x"}:  # as when a row of zeros is divided by its norm
             is_undefined = xp.isnan(first * last)
             product = xp.where(is_undefined, one, first) * xp.where(is_undefined, one, last)
