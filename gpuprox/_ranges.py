@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 Block = tuple[int, int]
@@ -9,6 +11,8 @@ Block = tuple[int, int]
 
 def blocks_of(count: int, size: float) -> list[Block]:
     """Consecutive blocks that cover `count` rows, each of at most `size` and at least one. `size` may be infinite."""
+    if size == math.inf and count:  # `range` would fix a count that a compiler keeps symbolic
+        return [(0, count)]
     step = max(1, int(min(size, count)))
     return [(start, min(start + step, count)) for start in range(0, count, step)]
 

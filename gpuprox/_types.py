@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
@@ -27,6 +28,17 @@ def widest_float(xp: Namespace, device: Any) -> DType:
 def result_dtype(arrays: tuple[Array, ...], widest: str = "float64") -> str:
     """The dtype of results: float32 for floats that are no wider, and otherwise the widest float."""
     return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """As NumPy's, which would fix the sizes that a compiler keeps symbolic."""
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
+            raise ValueError(f"shapes {shapes} do not broadcast")
+        result.append(int(first) if hasattr(first, "dtype") else first)  # `torch.jit.trace` gives sizes as tensors
+    return tuple(reversed(result))
 
 
 def bool_as_uint8(xp: Namespace, values: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from backends import require
 from references import close
 from scipy import sparse
 from scipy.spatial import distance
@@ -12,7 +11,6 @@ from test_neighbors import by_sorting, same, within
 import gpuprox as gp
 from gpuprox._backends.cpu import sparse as sparse_kernels
 from gpuprox._backends.cpu.backend import Cpu
-from gpuprox._backends.portable import backend as portable
 from gpuprox._numerics import bits
 from gpuprox._pairwise import kd_tree, screening
 from gpuprox._pairwise.comparison import Comparison
@@ -114,12 +112,6 @@ def test_equal_rows_skip_the_repair_only_where_nothing_can_underflow(fused, size
     x, surveys = np.float32(size * rng.integers(0, 2, (260, 2))), spy(Comparison, "_cannot_underflow")
     np.testing.assert_allclose(fused.cdist(x), distance.cdist(x, x), rtol=1e-6)
     assert [survey.result for survey in surveys] == [is_safe]
-
-
-def test_float32_gradients_go_through_a_matrix_product(rng, spy):
-    x, products = rng.random((50, 9), "float32"), spy(portable, "compute_totals_by_products")
-    close(gp.cdist(require("torch").tensor(x, requires_grad=True)).detach(), distance.cdist(x, x), "float32")
-    assert [product.result for product in products] == [True]
 
 
 @pytest.mark.parametrize(

@@ -263,7 +263,7 @@ def test_an_identity_matrix_can_be_learnt(option):
 
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "dot"])
 @pytest.mark.parametrize("offset", [0, 3, 30000])
-def test_float32_gradients_by_matrix_product(name, offset, rng):
+def test_float32_gradients_far_from_the_origin(name, offset, rng):
     torch, x = require("torch"), single(rng.normal(size=(2, 150, 9)) + offset * (name != "cosine"))
     x[:, 1], x[:, 2] = x[:, 0], x[:, 0] * (1 + 1e-5 * (name != "cosine"))
     narrow, wide = (torch.tensor(x, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.float64))

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import gpu_number
+from gpuprox._backends.native import cpu_backend, cuda_backend
 from gpuprox._backends.routes import JaxRoute, Route, StreamingRoute, TorchRoute
-from gpuprox._inputs.arrays import is_array, is_sparse, is_traced, library
-from gpuprox._inputs.forking import no_fork
+from gpuprox._inputs.arrays import is_sparse, is_traced, library
 from gpuprox._inputs.sharding import is_sharded
 from gpuprox._types import Array, Namespace, widest_float
 
@@ -37,8 +36,8 @@ def choose_route(arrays: Mapping[str, Array], options: Iterable[Any] = (), devic
         _check_already_on(device, first)
     if name == "cupy":
         _check_shared(arrays, gpu_number, "device", ValueError)
-        return _cupy_route(_cuda(gpu_number(first)))
-    return _other_library_route(arrays, [*arrays.values(), *filter(is_array, options)], name)
+        return _cupy_route(cuda_backend(gpu_number(first)))
+    return _other_library_route(arrays, options, name)
 
 
 def _check_shared(
@@ -65,18 +64,7 @@ def _check_already_on(device: str, array: Array) -> None:
 
 @cache
 def _cpu_route() -> Route:
-    with no_fork:
-        from gpuprox._backends.cpu.backend import Cpu
-
-    return Route(Cpu(), "numpy")
-
-
-def _cuda(number: int | None) -> Cuda:
-    if not find_spec("cupy"):
-        raise ImportError("the GPU needs CuPy: install gpuprox with the extra cuda12 or cuda13, to match the driver")
-    from gpuprox._backends.cuda.backend import backend_on
-
-    return backend_on(number)
+    return Route(cpu_backend(), "numpy")
 
 
 @cache
@@ -95,27 +83,49 @@ def _host_route(arrays: Mapping[str, Array], device: str | None) -> Route:
     if any(map(is_sparse, arrays.values())):
         raise ValueError("device='cuda' streams dense rows: for sparse ones, pass CuPy sparse matrices")
     number = None if device == "cuda" else int(device.removeprefix("cuda:"))
-    return _streaming_route(_cuda(number))
+    return _streaming_route(cuda_backend(number))
 
 
-def _other_library_route(arrays: Mapping[str, Array], with_options: list[Array], name: str) -> Route:
+def _other_library_route(arrays: Mapping[str, Array], options: Iterable[Any], name: str) -> Route:
     from array_api_compat import array_namespace, device
 
+    with_options = [*arrays.values(), *(option for option in options if library(option) == name)]
+    if name == "torch":
+        return _torch_route(arrays, with_options)
     first = next(iter(arrays.values()))
     xp = array_namespace(first)
     if any(map(is_traced, with_options)):
-        return _traced_route(xp, device(first) if name == "torch" else None, name)
+        return _traced_jax_route(with_options)
     if any(map(is_sharded, with_options)):  # JAX places new arrays itself, and checks that devices agree
-        return _portable_route(xp, None, name, False, False)
+        return _portable_route(xp, None, name, on_host=False)
     _check_shared(arrays, device, "device", ValueError)
     number = gpu_number(first)
     on_host = number is None and _is_on_host(first)
-    has_leaves = any(getattr(array, "requires_grad", False) for array in with_options)
-    needs_gradients = has_leaves and sys.modules["torch"].is_grad_enabled()
-    if name in ("torch", "jax") and not needs_gradients and (on_host or number is not None):
-        backend = _cpu_route().backend if on_host else _cuda(number)
-        return _borrowing_route(backend, name, _widest_float_name(xp, device(first)), xp, device(first))
-    return _portable_route(xp, device(first), name, on_host, needs_gradients)
+    if name == "jax" and (on_host or number is not None):
+        return _borrowing_route(JaxRoute, number, name, _widest_float_name(xp, device(first)), xp, device(first))
+    return _portable_route(xp, device(first), name, on_host)
+
+
+def _torch_route(arrays: Mapping[str, Array], with_options: list[Array]) -> Route:
+    from gpuprox._backends.torch import backend_for, xp
+
+    _check_shared(arrays, attrgetter("device"), "device", ValueError)
+    if backend := backend_for(with_options):
+        return _torch_route_to(backend)
+    first = with_options[0]
+    return _borrowing_route(TorchRoute, gpu_number(first), "torch", "float64", xp, first.device)
+
+
+@cache
+def _torch_route_to(backend: Backend) -> Route:
+    return Route(backend, "torch", _widest_float_name(backend.xp, backend.device))
+
+
+def _traced_jax_route(arrays: list[Array]) -> Route:
+    from gpuprox._backends.jax import traced_backend
+
+    backend = traced_backend(arrays)
+    return Route(backend, "jax", _widest_float_name(backend.xp, None))
 
 
 def _is_on_host(array: Array) -> bool:
@@ -130,27 +140,14 @@ def _widest_float_name(xp: Namespace, device: Any) -> str:
 
 
 @cache
-def _borrowing_route(backend: Backend, name: str, widest_float_name: str, xp: Namespace, device: Any) -> Route:
-    route = TorchRoute if name == "torch" else JaxRoute
-    return route(backend, name, widest_float_name, xp, device)
+def _borrowing_route(
+    kind: type[TorchRoute | JaxRoute], gpu: int | None, name: str, widest_float_name: str, xp: Namespace, device: Any
+) -> Route:
+    return kind(cpu_backend() if gpu is None else cuda_backend(gpu), name, widest_float_name, xp, device)
 
 
 @cache
-def _portable_route(xp: Namespace, device: Any, name: str, on_host: bool, needs_gradients: bool) -> Route:
+def _portable_route(xp: Namespace, device: Any, name: str, on_host: bool) -> Route:
     from gpuprox._backends.portable.backend import Portable
 
-    recompute = None
-    if name == "torch" and needs_gradients:
-        from torch.utils.checkpoint import checkpoint
-
-        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    backend = Portable(xp, device, on_host=on_host, needs_gradients=needs_gradients, recompute=recompute)
-    return Route(backend, name, _widest_float_name(xp, device))
-
-
-def _traced_route(xp: Namespace, device: Any, name: str) -> Route:
-    """Under `jit` or `grad`, where gradients may be taken of anything. Not cached, as compilers trace this too."""
-    from gpuprox._backends.portable.backend import Portable
-
-    backend = Portable(xp, device, can_read_values=False, needs_gradients=True)
-    return Route(backend, name, _widest_float_name(xp, device))
+    return Route(Portable(xp, device, on_host=on_host), name, _widest_float_name(xp, device))

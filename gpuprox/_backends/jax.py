@@ -115,7 +115,7 @@ def _run_on_gpu(operation: Operation, context: Any, outs: Sequence[Any], *buffer
     _, number = buffers[0].__dlpack_device__()
     with interop.stream_scope(number, context.stream):
         backend = cuda_backend(number)
-        _run_into(backend, operation, list(map(interop.view_of, outs)), list(map(interop.view_of, buffers)))
+        _run_into(backend, operation, list(map(backend.xp.asarray, outs)), list(map(backend.xp.asarray, buffers)))
 
 
 def _callback_for(module: Any) -> Callable[..., None] | None:

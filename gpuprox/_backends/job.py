@@ -11,7 +11,7 @@ import numpy as np
 from gpuprox._compiler.program import Program
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import Block
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, broadcast_shapes
 
 NO_DIAGONAL = -(2**62)  # what a kernel is told to skip when no pair is to be skipped
 
@@ -90,7 +90,7 @@ class Job(NamedTuple):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         x, y = self.x.values.shape[:-2], self.y.values.shape[:-2]
-        return tuple(x) if x == y else np.broadcast_shapes(x, y)
+        return tuple(x) if x == y else broadcast_shapes(x, y)
 
     def batch_table(self) -> np.ndarray:
         """For each batch of the result, the numbers of the batches of x, of y and of the operands that it reads."""

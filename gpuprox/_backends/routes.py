@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -40,6 +41,10 @@ class Route:
     def to_backend(self, array: Array) -> Array:
         """The caller's array as one of `storage`, with no copy where that can be avoided."""
         return array
+
+    def to_writable(self, out: Array) -> Array:
+        """As `to_backend`, for an array that is about to be written to."""
+        return self.to_backend(out)
 
     def from_backend(self, array: Array) -> Array:
         """An array of `storage` as one of the caller's library."""
@@ -137,6 +142,12 @@ class _BorrowingRoute(Route, ABC):
 class TorchRoute(_BorrowingRoute):
     def to_backend(self, array: Array) -> Array:
         return super().to_backend(array.detach().resolve_neg())
+
+    def to_writable(self, out: Array) -> Array:
+        if out.is_neg():
+            raise ValueError("out must not be a negated view: pass out.resolve_neg()")
+        sys.modules["torch"].autograd.graph.increment_version(out)  # autograd may have saved its old values
+        return self.to_backend(out)
 
     def _from_cupy(self, array: Array) -> Array:
         from gpuprox._backends.cuda.interop import to_torch

@@ -55,8 +55,10 @@ def is_traced(array: Array) -> bool:
     if name != "torch":
         return False
     torch = sys.modules["torch"]
+    if array.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
     # `torch.func.debug_unwrap` is the public way to tell, but PyTorch 2.6 lacks it.
-    return array.is_meta or torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(array)
+    return torch._C._functorch.is_functorch_wrapped_tensor(array)
 
 
 def is_unreadable(array: Array) -> bool:
@@ -75,6 +77,13 @@ def _is_onnx_input(array: Array) -> bool:
 
 def requires_grad(value: Any) -> bool:
     return getattr(type(value), "requires_grad", None) is not None and value.requires_grad
+
+
+def may_have_derivatives(value: Any) -> bool:
+    """Whether a framework may be differentiating by this array, in either mode."""
+    if is_traced(value) or requires_grad(value):
+        return True
+    return library(value) == "torch" and sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None
 
 
 def is_table(value: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from gpuprox._inputs.arrays import count_of, number_of
+from gpuprox._inputs.arrays import count_of, detached, is_traced, may_have_derivatives, number_of
 from gpuprox._inputs.limits import Limits
 from gpuprox._messages import one_of, suggestion
 from gpuprox._types import Array, DType
@@ -54,7 +54,7 @@ class Request(NamedTuple):
     """A measure with the checked options of one call or `Reference`."""
 
     measure: Measure
-    parameters: tuple[tuple[str, float], ...]
+    parameters: tuple[tuple[str, Any], ...]  # numbers, or arrays that may have derivatives
     fit_options: dict[str, Any]
     w: Any
     bits: int | None
@@ -63,6 +63,11 @@ class Request(NamedTuple):
     device: str | None
     limits: Limits
     is_default: bool = False  # no option was given
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The options that may be arrays."""
+        return self.w, *self.fit_options.values(), *(value for _, value in self.parameters)
 
 
 def _float_name(dtype: DType) -> str | None:
@@ -124,12 +129,26 @@ def _device_name(device: Any) -> str | None:
     return str(device)
 
 
+def _parameter(value: Any, name: str) -> Any:
+    """A number, or else an array of one number, if converting it would lose its derivatives."""
+    if not may_have_derivatives(value):
+        return number_of(value, name)
+    if value.ndim:
+        raise TypeError(f"{name} must be a number, got an array of shape {tuple(value.shape)}")
+    if not is_traced(value):
+        number_of(detached(value), name)
+    return value
+
+
 def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
     refuse_others(options, (*measure.options, *_GENERAL), measure.name)
     given = {name: value for name, value in options.items() if value is not None}
-    parameters = {name: number_of(given.get(name, default), name) for name, default in measure.parameters.items()}
-    if measure.variant and (variant := call_hook(measure.variant, parameters)):
-        measure, parameters = variant, {}
+    parameters = {name: _parameter(given.get(name, default), name) for name, default in measure.parameters.items()}
+    if measure.variant and not any(map(is_traced, parameters.values())):
+        numbers = {name: number_of(detached(value), name) for name, value in parameters.items()}
+        variant = call_hook(measure.variant, numbers)
+        if variant and not any(map(may_have_derivatives, parameters.values())):  # a variant has no parameters
+            measure, parameters = variant, {}
     device = _device_name(given.get("device"))
     fit_options = keywords_of(measure.fit) if measure.fit else ()
     return Request(

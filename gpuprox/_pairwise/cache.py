@@ -61,7 +61,7 @@ class ReferenceCache:
         self._fitted: dict[tuple[Route, Dtypes], FittedReference] = {}
 
     def _has_tensors_to_learn(self) -> bool:
-        given = (self.data.array, self.request.w, *self.request.fit_options.values())
+        given = (self.data.array, *self.request.operands)
         return any(map(requires_grad, given)) or bool(self.fitted_on and self.fitted_on._has_tensors_to_learn())
 
     def __getstate__(self) -> dict[str, Any]:

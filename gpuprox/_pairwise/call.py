@@ -101,7 +101,7 @@ class Call:
         if self.cache.fitted_on:
             arrays["the fitted reference"] = self.cache.fitted_on.data.array
         with_out = arrays if self.out is None else arrays | {"out": self.out}
-        route = choose_route(with_out, (request.w, *request.fit_options.values()), request.device)
+        route = choose_route(with_out, request.operands, request.device)
         if self.out is not None:
             request = request._replace(dtype=_dtype_of_out(self.out, request.dtype))
         fitted_rows = [self.cache.fitted_on.data.array] if self.cache.fitted_on else []

@@ -18,7 +18,7 @@ from gpuprox._pairwise.cache import FittedReference
 from gpuprox._pairwise.index import Index
 from gpuprox._pairwise.preparation import Preparer, SparsePreparer
 from gpuprox._ranges import Block, blocks_of, blocks_or_empty
-from gpuprox._types import Array
+from gpuprox._types import Array, broadcast_shapes
 
 _BYTES_PER_NUMBER = 8  # of a block of input, at most
 _MIN_ROWS_TO_CHECK_UNDERFLOW = 256  # against fewer, a pass over the rows is not small beside the job
@@ -86,7 +86,7 @@ def batch_shape_of(x: Array, y: Array) -> tuple[int, ...]:
     if x.ndim == y.ndim == 2:
         return ()
     try:
-        return np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+        return broadcast_shapes(x.shape[:-2], y.shape[:-2])
     except ValueError:
         raise ValueError(f"the batch axes of X and Y must broadcast, got {_shapes(x, y)}") from None
 
@@ -117,7 +117,7 @@ class Comparison:
         self.x_offset, self.y_offset = offsets
         self.batch_shape = batch_shape_of(x, self.y)
         if fit.batch_shape:
-            self.batch_shape = np.broadcast_shapes(self.batch_shape, fit.batch_shape)
+            self.batch_shape = broadcast_shapes(self.batch_shape, fit.batch_shape)
         self.n = x.shape[-2]
         self.m = self.y.shape[-2]
         self.itemsize = 4 if fit.dtypes.result == "float32" else 8
@@ -169,8 +169,9 @@ class Comparison:
 
     def _is_read_in_blocks(self, array: Array) -> bool:
         """Whether an array is prepared a block at a time, and never held whole."""
-        is_large = _BYTES_PER_NUMBER * math.prod(array.shape) > self.limits.memory * Share.INPUT
-        return is_large and not self.fit.dtypes.sparse and self.route.reads_in_blocks(array)
+        if self.fit.dtypes.sparse or not self.route.reads_in_blocks(array):
+            return False
+        return _BYTES_PER_NUMBER * math.prod(array.shape) > self.limits.memory * Share.INPUT
 
     def input_blocks(self, array: Array) -> list[Block]:
         row_bytes = array.shape[-1] if self.fit.dtypes.packed else _BYTES_PER_NUMBER * self.fit.width
@@ -203,7 +204,7 @@ class Comparison:
             blocks = [(0, self.reference_rows())]
         else:
             blocks = [(0, self.prepare(self.x, argument, self.x_offset))]
-        if self.n <= max_rows:
+        if max_rows == math.inf or self.n <= max_rows:
             return blocks
         return (
             (first + start, rows.block(start, stop))
@@ -235,9 +236,9 @@ class Comparison:
 
     def _cannot_underflow(self, x: Rows, y: Rows) -> bool:
         fit, reference = self.fit, self.reference
-        if x.count < _MIN_ROWS_TO_CHECK_UNDERFLOW or y.count < _MIN_ROWS_TO_CHECK_UNDERFLOW:
+        if not (fit.has_plain_rows and fit.programs.repairs_underflow):
             return False
-        if not (fit.programs.repairs_underflow and fit.has_plain_rows):
+        if x.count < _MIN_ROWS_TO_CHECK_UNDERFLOW or y.count < _MIN_ROWS_TO_CHECK_UNDERFLOW:
             return False
         if fit.column_operands is not None and fit.column_operands.ndim > 2:  # x may lack their batch axes
             return False

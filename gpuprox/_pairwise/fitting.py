@@ -12,7 +12,7 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes, Specialization, parameter_scalar, programs_of
 from gpuprox._compiler.program import Program
-from gpuprox._inputs.arrays import is_traced, requires_grad
+from gpuprox._inputs.arrays import detached, is_traced, requires_grad
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import Request, read_request
 from gpuprox._inputs.schema import Schema
@@ -24,8 +24,10 @@ from gpuprox.measure import Measure, keywords_of
 _LARGEST_COMPILED_PARAMETER = 64
 
 
-def _compiled_value(parameter: float) -> float | None:
+def _compiled_value(parameter: float | Array) -> float | None:
     """Small whole and half values are compiled in, since powers of them multiply out. Others share one kernel."""
+    if not isinstance(parameter, float):
+        return None
     return parameter if 2 * parameter % 1 == 0 and abs(parameter) <= _LARGEST_COMPILED_PARAMETER else None
 
 
@@ -60,7 +62,7 @@ class Fit:
             "underflow_below": _smallest_exact_total(dtypes.compute),
         }
         for name, value in request.parameters:
-            self.scalars[parameter_scalar(name)] = value
+            self.scalars[parameter_scalar(name)] = self._scalar(value, name)
         operand_names = self._fit(context) if context else ()
         self.is_refused = context.is_refused if context else None  # under `jit`, whether the fit would have raised
 
@@ -89,6 +91,12 @@ class Fit:
     def job(self, program: Program, x: Rows, y: Rows, limits: Limits, diagonal: int | None = None) -> Job:
         is_symmetric = x is y and self.programs.is_symmetric
         return Job(program, x, y, self.column_operands, self.scalars, limits, is_symmetric, diagonal)
+
+    def _scalar(self, value: float | Array, name: str) -> float | Array:
+        if isinstance(value, float):
+            return value
+        array = self.route.operand(value, name)
+        return array if self.backend.needs_gradients else float(array)
 
     def _fit(self, context: FitContext) -> tuple[str, ...]:
         """Call the measure's `fit`, and gather the operands that have a value for each column. Returns their names."""
@@ -137,6 +145,7 @@ class Fit:
         total = xp.sum(xp.astype(weights, context.widest_float))
         if backend.needs_gradients:
             self.scalars["width"] = total
+            self.scalars["underflow_below"] *= xp.clip(xp.max(detached(weights)), min=1.0)
         else:
             self.scalars["width"] = float(total)
             self.scalars["underflow_below"] *= max(1.0, float(xp.max(weights)))
@@ -152,7 +161,7 @@ def fit_measure(
 ) -> Fit:
     """`summary`, if given, is that of a larger reference, of which this is one block."""
     measure = request.measure
-    width = request.bits or reference.shape[-1]
+    width = request.bits or int(reference.shape[-1])
     if not width:
         raise ValueError("the rows have no columns, and a measure needs at least one")
     if not measure.fit and request.w is None:

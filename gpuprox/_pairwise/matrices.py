@@ -33,7 +33,7 @@ def checked_out(comparison: Comparison, out: Array, shape: tuple[int, ...]) -> A
     """The caller's `out` as an array of the route's storage, if results can be written to it."""
     if tuple(out.shape) != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")
-    out = comparison.route.to_backend(out)
+    out = comparison.route.to_writable(out)
     if hasattr(out, "flags"):  # NumPy's or CuPy's, whose memory kernels will write to
         if not out.flags.c_contiguous:
             raise ValueError("out must be contiguous, in C order")
@@ -178,7 +178,7 @@ class CondensedCollector(_FillingCollector):
         self.out = out
 
     def pair_count(self, comparison: Comparison) -> int:
-        return math.comb(comparison.n, 2)
+        return comparison.n * (comparison.n - 1) // 2
 
     def start(self, comparison: Comparison) -> None:
         self._open(comparison, self.pair_count(comparison))

@@ -12,8 +12,8 @@ import cupy
 from gpuprox._types import Array
 
 
-class _TorchStream(NamedTuple):
-    """A stream in the protocol that CuPy reads, which older versions of PyTorch lack."""
+class _ExternalStream(NamedTuple):
+    """A stream in the protocol that CuPy reads, which JAX and older versions of PyTorch lack."""
 
     handle: int
 
@@ -37,14 +37,17 @@ def _allocate_from_torch(size: int) -> Any:
 
 
 @contextmanager
+def stream_scope(number: int, handle: int) -> Iterator[None]:
+    """On a framework's stream, our kernels are ordered with its own."""
+    with cupy.cuda.Device(number), cupy.cuda.Stream.from_external(_ExternalStream(handle)):
+        yield
+
+
+@contextmanager
 def _torch_scope(number: int) -> Iterator[None]:
-    """On PyTorch's current stream and in its pool, our kernels are ordered with its own, and compete for no memory."""
-    stream = _TorchStream(sys.modules["torch"].cuda.current_stream(number).cuda_stream)
-    with (
-        cupy.cuda.Device(number),
-        cupy.cuda.Stream.from_external(stream),
-        cupy.cuda.using_allocator(_allocate_from_torch),
-    ):
+    """In PyTorch's pool, our arrays do not compete with its own for memory."""
+    handle = sys.modules["torch"].cuda.current_stream(number).cuda_stream
+    with stream_scope(number, handle), cupy.cuda.using_allocator(_allocate_from_torch):
         yield
 
 

@@ -24,7 +24,9 @@ def has_backward_kernel(operation: Operation) -> bool:
     return can_pull_back(_against_cotangent(operation.program) if operation.kind == "rows" else operation.program)
 
 
-def run_kernel(backend: Backend, operation: Operation, arrays: Sequence[Array], out: Array | None = None) -> list[Array]:
+def run_kernel(
+    backend: Backend, operation: Operation, arrays: Sequence[Array], out: Array | None = None
+) -> list[Array]:
     """The outputs, in C order. The first may have been written to `out`."""
     outputs = operation.outputs(arrays)
     if not all(array.size for array in arrays):

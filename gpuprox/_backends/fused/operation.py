@@ -14,7 +14,7 @@ from gpuprox._compiler.graph import Node, node, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired
 from gpuprox._inputs.limits import Limits
-from gpuprox._types import Array, Namespace, dtype_name
+from gpuprox._types import Array, Namespace, broadcast_shapes, dtype_name
 
 # The first four are reductions. The last two are `map_rows`, giving new values or statistics.
 Kind = Literal["matrix", "condensed", "paired", "nearest", "rows", "stats"]
@@ -53,7 +53,9 @@ class Operation:
             else:
                 arrays[name] = xp.astype(value, getattr(xp, job.program.compute_dtype))
         limits = job.limits.unreported
-        operation = Operation(kind, job.program, tuple(arrays), tuple(numbers), limits, job.is_symmetric, job.diagonal, k)
+        operation = Operation(
+            kind, job.program, tuple(arrays), tuple(numbers), limits, job.is_symmetric, job.diagonal, k
+        )
         ndim = max(array.ndim for array in arrays.values())
         return operation, [a if a.ndim == ndim else a[(None,) * (ndim - a.ndim)] for a in arrays.values()]
 
@@ -72,9 +74,7 @@ class Operation:
         return [name for name in self.operands if name not in ROW_OPERANDS]
 
     def batch_shape(self, arrays: Sequence[Array]) -> Shape:
-        # NumPy's `broadcast_shapes` would fix the sizes that a compiler keeps symbolic.
-        axes = zip(*(array.shape[:-2] for array in arrays[: len(self.operands)]))
-        return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
+        return broadcast_shapes(*(array.shape[:-2] for array in arrays[: len(self.operands)]))
 
     def outputs(self, arrays: Sequence[Array]) -> list[tuple[Shape, str]]:
         """The shape and dtype of each."""

@@ -13,12 +13,11 @@ from gpuprox._backends import from_matrix
 from gpuprox._backends.base import GPU_TUNING, HOST_TUNING, Backend, Tuning
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.portable.evaluate import Evaluation, can_evaluate
-from gpuprox._backends.portable.products import compute_totals_by_products, product_factors
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._inputs.process import free_host_bytes
 from gpuprox._ranges import Block, blocks_or_empty
-from gpuprox._types import Array, Namespace, widest_float
+from gpuprox._types import Array, Namespace
 
 _LIVE_ARRAYS = 6  # arrays of a block's size that a long term holds at once
 _MAX_HOST_ARRAY_BYTES = 2**23  # larger ones leave the cache
@@ -29,6 +28,7 @@ class Portable(Backend):
     """Evaluates programs with the caller's own library.
 
     `recompute(function, *arrays)`, if given, calls a function without saving its temporaries for the gradient.
+    `in_one_block` leaves it to a compiler to plan the memory.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Portable(Backend):
         on_host: bool = False,
         can_read_values: bool = True,
         needs_gradients: bool = False,
+        in_one_block: bool = False,
         recompute: Callable[..., Array] | None = None,
     ) -> None:
         self.xp = xp
@@ -47,6 +48,7 @@ class Portable(Backend):
         self.can_read_values = can_read_values
         self.needs_gradients = needs_gradients
         self._on_host = on_host
+        self._in_one_block = in_one_block
         self._recompute = recompute
 
     @property
@@ -86,8 +88,12 @@ class Portable(Backend):
     def free_bytes(self) -> float:
         return free_host_bytes() if self._on_host else math.inf
 
+    def ensure_room(self, size: int, shape: tuple[int, ...], advice: str) -> None:
+        if self.can_read_values:  # a traced program may run elsewhere, and on other sizes
+            super().ensure_room(size, shape, advice)
+
     def block_bytes(self, limits: Limits, share: float = Share.SCRATCH) -> float:
-        return super().block_bytes(limits, share) if self.can_read_values else math.inf
+        return math.inf if self._in_one_block else super().block_bytes(limits, share)
 
     def fill_diagonal(self, matrix: Array, offset: int, value: float) -> Array:
         n, m = matrix.shape[-2:]
@@ -101,38 +107,26 @@ class Portable(Backend):
         return self.xp.concat([first, *others], axis=axis) if others else first
 
     def _items_per_block(self, job: Job, item_numbers: int) -> float:
+        return math.inf if self._in_one_block else self._items_that_fit(job, item_numbers)
+
+    def _items_that_fit(self, job: Job, item_numbers: int) -> float:
         """How many items of this many numbers, in each batch, one array of a block may hold."""
-        if not self.can_read_values:
-            return math.inf
         array_bytes = job.limits.bytes_for(Share.SCRATCH) / _LIVE_ARRAYS
         if self._on_host:
             array_bytes = min(array_bytes, _MAX_HOST_ARRAY_BYTES)
         item_bytes = np.dtype(job.program.compute_dtype).itemsize * item_numbers * math.prod(job.batch_shape)
         return array_bytes / max(1, item_bytes)
 
-    def _can_use_products(self, job: Job) -> bool:
-        if not (self.needs_gradients and self.can_read_values):
-            return False
-        return bool(product_factors(job.program)) and widest_float(self.xp, self.device) != self.xp.float32
-
     def _x_blocks(self, job: Job) -> list[Block]:
-        numbers_per_pair = 1 if self._can_use_products(job) else job.x.width
-        return blocks_or_empty(job.x.count, self._items_per_block(job, job.y.count * numbers_per_pair))
+        return blocks_or_empty(job.x.count, self._items_per_block(job, job.y.count * job.x.width))
 
     def _matrix_rows(self, job: Job) -> Array:
         """The matrix of one block of x."""
-        matrix = self._by_products(job) if self._can_use_products(job) else None
-        if matrix is None:
-            y_blocks = blocks_or_empty(job.y.count, self._items_per_block(job, job.x.count * job.x.width))
-            blocks = (self._by_broadcasting(job.block(None, block)) for block in y_blocks)
-            matrix = self.concat_blocks(blocks, job.y.count, -1)
+        y_blocks = blocks_or_empty(job.y.count, self._items_per_block(job, job.x.count * job.x.width))
+        blocks = (self._by_broadcasting(job.block(None, block)) for block in y_blocks)
+        matrix = self.concat_blocks(blocks, job.y.count, -1)
         job.limits.report(math.prod(matrix.shape))
         return matrix
-
-    def _by_products(self, job: Job) -> Array | None:
-        evaluation = Evaluation.of_all_pairs(self, job)
-        max_fallbacks = job.x.count + self._items_per_block(job, job.x.width)
-        return evaluation.output()[..., 0] if compute_totals_by_products(evaluation, max_fallbacks) else None
 
     def _by_broadcasting(self, job: Job) -> Array:
         evaluation = Evaluation.of_all_pairs(self, job)

@@ -29,7 +29,7 @@ class Evaluation:
     """Owns the values of a program's nodes on one block of pairs.
 
     Columns lie along the last axis, which a value of the whole pair keeps with length 1. `operands` has the arrays that
-    leaves read: "x", "y", "x_stat", "y_stat", and "column 0" and so on.
+    leaves read: "x", "y", "x_stat", "y_stat", "column 0" and so on, and "scalar width" and so on.
     """
 
     def __init__(self, backend: Backend, job: Job, operands: dict[str, Array]) -> None:
@@ -48,6 +48,9 @@ class Evaluation:
         if job.column_operands is not None:
             for k in range(job.column_operands.shape[-2]):
                 operands[f"column {k}"] = job.column_operands[..., k : k + 1, :]
+        for name in job.program.scalar_names:
+            if not isinstance(value := job.scalars[name], float | int):
+                operands[f"scalar {name}"] = value if value.ndim else backend.xp.reshape(value, (1, 1))
         return Evaluation(backend, job, operands)
 
     @staticmethod
@@ -81,6 +84,8 @@ class Evaluation:
         match n.op:
             case "constant":
                 return self._number(n.value)
+            case "scalar" if f"scalar {n.value}" in self.operands:
+                return self.xp.astype(self.operands[f"scalar {n.value}"], self.dtype, copy=False)
             case "scalar":
                 return self._number(self.job.scalars[n.value])
             case "x" | "y":
