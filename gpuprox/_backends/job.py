@@ -77,6 +77,9 @@ class Job(NamedTuple):
     x_index: Array | None = None  # only these rows of x: for `Paired`, and for `map_rows` in a pruned search
     y_index: Array | None = None  # only these rows of y: for `Paired`, and in ascending order for a pruned search
     estimate: Job | None = None  # for a matrix: the same pairs from slices of bytes. Its repairs fall back on this job
+    # What the leaves "pair" read: arrays of (batch, n, m), or (batch, n) for listed pairs, whose last axis is contiguous
+    # unless the reduction is `SumOverY`. The job's rows then have that one batch axis.
+    pair_operands: tuple[Array, ...] = ()
 
     @property
     def x_count(self) -> int:
@@ -95,11 +98,24 @@ class Job(NamedTuple):
     def batch_table(self) -> np.ndarray:
         """For each batch of the result, the numbers of the batches of x, of y and of the operands that it reads."""
         operands_shape = () if self.column_operands is None else self.column_operands.shape
+        if math.prod(self.batch_shape) == 1:
+            return np.zeros((1, 3), np.int64)
         table = []
         for shape in (self.x.values.shape, self.y.values.shape, operands_shape):
             numbers = np.arange(math.prod(shape[:-2])).reshape(shape[:-2])
             table.append(np.broadcast_to(numbers, self.batch_shape).ravel())
         return np.stack(table, axis=1)
+
+    def pair_operands_read(self) -> list[tuple[Array, list[int]]]:
+        """Those of the program's `pair_leaves`, each with its steps in values along batch, i and j."""
+        operands = []
+        for leaf in self.program.pair_leaves:
+            array = self.pair_operands[leaf.value]
+            steps = [stride // array.itemsize for stride in array.strides]
+            if array.ndim == 2:
+                steps.insert(1, 0)
+            operands.append((array, steps))
+        return operands
 
     def block(self, x_block: Block | None = None, y_block: Block | None = None) -> Job:
         """The job for some of the rows of x, of y, or of both."""

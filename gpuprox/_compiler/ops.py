@@ -123,6 +123,7 @@ OPS = {
     "y_at": _LEAF,
     "x_stat": _LEAF,  # a number kept beside a row, such as its count of set bits
     "y_stat": _LEAF,
+    "pair": _LEAF,  # an operand with a value for each pair, such as the cotangent of the result
     "scalar": _LEAF,  # a number that the job gives by name
     "constant": _LEAF,
     "state": _LEAF,  # in a fold: a part of its state, and the pair's distance

@@ -99,6 +99,16 @@ class Paired(Reduction[Array]):
 
 
 @dataclass(slots=True)
+class SumOverY(Reduction[Array]):
+    """For a program with a value for each column, its sum over the rows of y, of the shape of x.
+
+    The program has no reductions of its own. The CPU and CUDA backends have this, for gradients.
+    """
+
+    is_paired: bool = False  # whether row p of x meets only row p of y
+
+
+@dataclass(slots=True)
 class Nearest(Reduction[None]):
     """Offers every pair to `best`, which the same backend made."""
 

@@ -35,6 +35,7 @@ class JobArguments(NamedTuple):
     column_operand_count: Any
     batch_table: Any
     diagonal: Any
+    pair_table: Any  # for each pair operand, its address and its steps along batch, i and j
 
 
 class Step(NamedTuple):

@@ -19,7 +19,18 @@ from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.loops import Jobs, Loop
-from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Pairs, Reduction, TopK, Within
+from gpuprox._compiler.reductions import (
+    Condensed,
+    Fold,
+    Matrix,
+    Nearest,
+    Paired,
+    Pairs,
+    Reduction,
+    SumOverY,
+    TopK,
+    Within,
+)
 from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.process import free_host_bytes
@@ -80,6 +91,8 @@ class Cpu(Backend):
                 return reductions.condensed(launch, out)
             case Paired():
                 return launch.listed_pairs()
+            case SumOverY(is_paired):
+                return launch.sum_over_y(is_paired)
             case Nearest(HeapTopK() as best):
                 return reductions.nearest(launch, best)
             case Within():

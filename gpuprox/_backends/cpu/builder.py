@@ -11,6 +11,7 @@ from gpuprox._backends.cpu.lower import Layout, Operands, vector_lanes
 from gpuprox._backends.cpu.rows import DenseRows, Panel, SparseRows
 from gpuprox._backends.cpu.target import Compiled, Target
 from gpuprox._backends.cpu.transpose import transposer
+from gpuprox._compiler.graph import Node
 from gpuprox._compiler.program import Program
 
 
@@ -38,6 +39,8 @@ class KernelBuilder:
         self.job = JobArguments(*(job[k] for k in range(len(JobArguments._fields))))
         self.step = Step(*(step[k] for k in range(len(Step._fields))))
         self.scratch = Scratch(*self.code.integers)
+        table = self.integers(self.job.pair_table)
+        self._pair_table = {leaf: [table[4 * n + k] for k in range(4)] for n, leaf in enumerate(program.pair_leaves)}
         self._scalars = Pointer((job + len(JobArguments._fields)).address, "double")
 
     def compile(self) -> Compiled:
@@ -72,6 +75,19 @@ class KernelBuilder:
                 self._rows(job.y, job.y_stats, job.y_stat_count, y_batch * job.y_count),
                 self.layout_type(self.code, self.program, self.lanes, Operands(job.width, columns, self._scalars)),
             )
+
+    def pair_places(self, batch: Batch, i: Value, j: Value) -> dict[Node, Pointer]:
+        """Where each pair operand has its value for row i of x and row j of y."""
+        return {
+            leaf: self.floats(start) + (batch.number * batch_step + i * i_step) + j * j_step
+            for leaf, (start, batch_step, i_step, j_step) in self._pair_table.items()
+        }
+
+    def pair_operands(self, batch: Batch, i: Value, j: Value, j_stop: Value) -> dict[Node, Value]:
+        """Their values in a cell of row i of x against the rows of y from j. Lanes from `j_stop` on hold 0."""
+        lanes = batch.layout.pairs_per_cell
+        places = self.pair_places(batch, i, j)
+        return {leaf: place.load(lanes, self.code.first_lanes(j_stop - j, lanes)) for leaf, place in places.items()}
 
     def listed_row(self, index: Value, place: Value) -> Value:
         """The row that an index lists at a place, or with no index the place itself."""

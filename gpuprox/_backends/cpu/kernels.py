@@ -17,7 +17,7 @@ from gpuprox._backends.cpu.target import Compiled, Target
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.program import Program
 
-_KEPT_KERNELS = 1024
+KEPT_KERNELS = 1024
 
 
 class Tile(NamedTuple):
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 _TILES = [Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(3, 2), Tile(2, 2), Tile(2, 1)]
 
 
-@lru_cache(maxsize=_KEPT_KERNELS)
+@lru_cache(maxsize=KEPT_KERNELS)
 def largest_tile(program: Program, target: Target) -> Tile:
     totals = max(map(len, program.passes), default=1)
     cells = target.registers * 3 // 4 // totals  # the other registers hold rows and the term
@@ -100,11 +100,19 @@ class AllPairs:
     def finished(self, cell: Cell, j: Value) -> Value:
         return self.batch.layout.output(cell)
 
+    def _pair_operands(self, i: Value, j: Value, vector: Any) -> dict[Node, Value]:
+        return self.kernel.pair_operands(self.batch, i, j + vector * self.pairs_per_cell, self.y_stop)
+
     def _reduce_tile(self, i: Value, x_stop: Value, j: Value) -> dict[Node, Pointer]:
         """Reduce in registers, with the last row standing in for any past the edge. The totals go to the stack."""
-        x_rows = [self.batch.x.row((i + r).at_most(x_stop - 1)) for r in range(self.tile.rows)]
+        x_numbers = [(i + r).at_most(x_stop - 1) for r in range(self.tile.rows)]
+        x_rows = [self.batch.x.row(number) for number in x_numbers]
         y_rows = [self.y_rows(j, vector) for vector in range(self.tile.vectors)]
-        cells = [Cell(x, y, {}) for x in x_rows for y in y_rows]
+        cells = [
+            Cell(x, y, self._pair_operands(number, j, vector))
+            for number, x in zip(x_numbers, x_rows)
+            for vector, y in enumerate(y_rows)
+        ]
         self.batch.layout.reduce_all(cells)
         totals = {}
         for reduction in self.kernel.program.reductions:
@@ -120,7 +128,7 @@ class AllPairs:
         def cell_at(r: Value, vector: Any) -> Cell:
             place = (r * self.tile.vectors + vector) * lanes
             known = {reduction: (array + place).load(lanes) for reduction, array in totals.items()}
-            return Cell(self.batch.x.row(i + r), self.y_rows(j, vector), known)
+            return Cell(self.batch.x.row(i + r), self.y_rows(j, vector), known | self._pair_operands(i + r, j, vector))
 
         vector_count = ((self.y_stop - j + lanes - 1) // lanes).at_most(self.tile.vectors)
         for r in code.range(0, (x_stop - i).at_most(self.tile.rows)):
@@ -170,14 +178,14 @@ class AllPairs:
             )
 
 
-@lru_cache(maxsize=_KEPT_KERNELS)
+@lru_cache(maxsize=KEPT_KERNELS)
 def all_pairs(
     writer: type[AllPairs], program: Program, sink: Sink, tile: Tile, layout_type: type[Layout], target: Target
 ) -> Compiled:
     return writer(KernelBuilder(program, layout_type, target), sink, tile).write()
 
 
-@lru_cache(maxsize=_KEPT_KERNELS)
+@lru_cache(maxsize=KEPT_KERNELS)
 def listed_pairs(program: Program, layout_type: type[Layout], target: Target) -> Compiled:
     """Listed rows of x against listed rows of y, with the very arithmetic of `all_pairs`."""
     kernel = KernelBuilder(program, layout_type, target)
@@ -192,13 +200,13 @@ def listed_pairs(program: Program, layout_type: type[Layout], target: Target) ->
                 y = kernel.panel(batch.y, lanes, lanes)
                 kernel.fill_panel(x, batch.x, p, step.x_stop, job.x_index)
                 kernel.fill_panel(y, batch.y, p, step.x_stop, job.y_index)
-            cell = Cell(x, y, {})
+            cell = Cell(x, y, kernel.pair_operands(batch, p, p, step.x_stop))
             batch.layout.reduce_all([cell])
             MatrixSink().store(kernel, batch, kernel.code.index(0), p, step.x_stop, batch.layout.output(cell))
     return kernel.compile()
 
 
-@lru_cache(maxsize=_KEPT_KERNELS)
+@lru_cache(maxsize=KEPT_KERNELS)
 def single_rows(program: Program, out_dtype: str, layout_type: type[Layout], target: Target) -> Compiled:
     """Maps each row of x. An output per column goes to `out`, and the others to `out_stats`."""
     kernel = KernelBuilder(program, layout_type, target)

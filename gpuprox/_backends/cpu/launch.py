@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._backends.cpu import kernels, target, threads
+from gpuprox._backends.cpu import kernels, sums, target, threads
 from gpuprox._backends.cpu.arguments import AlignedSpace, JobArguments, Step, address, pack_job, pack_step
 from gpuprox._backends.cpu.kernels import Tile
 from gpuprox._backends.cpu.lower import ColumnsInLanes, Layout
@@ -70,6 +70,11 @@ class Launch:
         self.job = job
         self._batch_table = job.batch_table() if self.batch_shape else None
         x, y, operands = job.x, job.y, job.column_operands
+        self._pair_table = None
+        if job.pair_operands:
+            self._pair_table = np.array(
+                [[address(array), *steps] for array, steps in job.pair_operands_read()], np.int64
+            )
         arguments = JobArguments(
             x=self.rows_address(x.values),
             x_stats=address(x.stats),
@@ -86,6 +91,7 @@ class Launch:
             column_operand_count=0 if operands is None else operands.shape[-2],
             batch_table=address(self._batch_table) or _ONE_BATCH_ADDRESS,
             diagonal=NO_DIAGONAL if job.diagonal is None else job.diagonal,
+            pair_table=address(self._pair_table),
         )
         self._packed_job = pack_job(arguments, [job.scalars[name] for name in job.program.scalar_names])
 
@@ -150,9 +156,9 @@ class Launch:
             limits = limits._replace(threads=min(threads.thread_count(limits), affordable))
         threads.run(work, tasks, limits)
 
-    def _run_list(self, kernel: Compiled, **fields: int) -> None:
+    def _run_list(self, kernel: Compiled, pairs_per_item: int = 1, **fields: int) -> None:
         self.kernel = kernel
-        item_work = 8 * self.pair_work + 32  # a listed row is not reused, so it is bound by memory
+        item_work = (pairs_per_item + 7) * self.pair_work + 32  # reading a row from memory takes as long as a few pairs
         if self.batches * self.n * item_work <= MIN_STEP_WORK:
             steps = [((0, self.batches), (0, self.n))]
         else:
@@ -164,6 +170,14 @@ class Launch:
         if not self.layout_type.has_one_pair:
             self.scratch_bytes = 2 * self.lanes * self.row_bytes
         self._run_list(kernels.listed_pairs(self.job.program, self.layout_type, self.target), out=address(out))
+        return out
+
+    def sum_over_y(self, is_paired: bool) -> np.ndarray:
+        program = self.job.program
+        out = np.zeros((*self.batch_shape, self.n, self.width), self.dtype)
+        tile = sums.summing_tile(program, -(-self.width // self.lanes), is_paired, self.target)
+        kernel = sums.sum_over_y(program, tile, is_paired, self.target)
+        self._run_list(kernel, 1 if is_paired else self.m, out=address(out))
         return out
 
     def map_rows(self, out: np.ndarray | None = None) -> Rows:

@@ -208,12 +208,12 @@ class ColumnsInLanes(Layout):
         width = self.operands.width
         whole_vectors_end = width & -self.lanes
         for column in self.compensated_range(0, whole_vectors_end, self.lanes, totals):
-            yield column, self._vector_reader(column, None), None
+            yield column, self.vector_reader(column, None), None
         with self.code.when(whole_vectors_end < width):
             mask = self.code.first_lanes(width - whole_vectors_end, self.lanes)
-            yield whole_vectors_end, self._vector_reader(whole_vectors_end, mask), mask
+            yield whole_vectors_end, self.vector_reader(whole_vectors_end, mask), mask
 
-    def _vector_reader(self, column: Value, mask: Value | None) -> Reader:
+    def vector_reader(self, column: Value, mask: Value | None) -> Reader:
         def read(leaf: Node, cell: Cell) -> Value:
             row = self.column_operand(leaf) if leaf.op == "column" else getattr(cell, leaf.op).values
             return (row + column).load(self.lanes, mask)

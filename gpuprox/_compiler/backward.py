@@ -1,0 +1,123 @@
+"""Split the derivative of a program into the programs that kernels run.
+
+The gradient of a row is dX[i, k] = Σⱼ term(x[i, k], y[j, k], c[i, j]). Each coefficient c is a program of its own, with
+a value for each pair, and the sum over j is the reduction `SumOverY`. dY is the same with the rows exchanged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial, reduce
+from math import prod
+from typing import NamedTuple
+
+from gpuprox._compiler.derivatives import (
+    COTANGENT,
+    RESULT,
+    Path,
+    adjoints,
+    reading_result,
+    repair_count,
+    without_nan_marks,
+)
+from gpuprox._compiler.graph import ONE, OTHER_ROW, ZERO, Node, Y, mirrored, node, rewrite, walk, with_args
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.simplify import build
+
+_KEPT_PLANS = 1024
+
+
+class Part(NamedTuple):
+    """The gradient of a leaf is `factor` times a sum of this program's values.
+
+    If the leaf is per column, the program's pair operands are the cotangent, the result and then the coefficients.
+    For `Y` it is mirrored.
+    """
+
+    leaf: Node
+    program: Program
+    factor: float = 1.0
+
+
+class Backward(NamedTuple):
+    """The pair operands of `coefficients`, and of a part whose leaf is not per column, are the cotangent and result."""
+
+    coefficients: list[Program]
+    parts: list[Part]
+
+
+def _factors(n: Node) -> Iterator[Node]:
+    """Of a product. A value of the whole pair stays in one piece."""
+    if n.op == "multiply" and (n.per_column or any(arg.op == "constant" for arg in n.args)):
+        for arg in n.args:
+            yield from _factors(arg)
+    else:
+        yield n
+
+
+def _regrouped(term: Node) -> tuple[float, Node]:
+    """A constant, and a coefficient times the rest. Then x and y share it, and its product is fused with the sum."""
+    factors = list(_factors(term))
+    variables = [n for n in factors if n.op != "constant"]
+    multiply = partial(build, "multiply")
+    of_pair = reduce(multiply, (n for n in variables if not n.per_column), ONE)
+    of_column = reduce(multiply, (n for n in variables if n.per_column), ONE)
+    return prod(n.value for n in factors if n.op == "constant"), multiply(of_pair, of_column)
+
+
+def _is_coefficient(n: Node) -> bool:
+    if n.per_column or n.is_boolean:
+        return False
+    return any(step.op in OTHER_ROW or step.op == "pair" or step.is_reduction for step in walk([n]))
+
+
+def _reading_coefficients(term: Node, pair_operands: list[Node]) -> Node:
+    """The term with a leaf for each coefficient. Those that are new are appended to `pair_operands`."""
+
+    def descend(n: Node) -> Sequence[Node]:
+        return () if _is_coefficient(n) else n.args
+
+    def rule(old: Node, args: list[Node]) -> Node:
+        if not _is_coefficient(old):
+            return with_args(old, args)
+        if old not in pair_operands:
+            pair_operands.append(old)
+        return node("pair", value=pair_operands.index(old))
+
+    return rewrite(term, rule, descend)
+
+
+def _program_like(forward: Program, output: Node) -> Program:
+    return Program([output], forward.compute_dtype, forward.storage_dtype)
+
+
+def _spared(root: Node, forward: Program) -> Node:
+    """Spared the sums that the result gives away, unless it was rounded."""
+    if forward.result_dtype != forward.compute_dtype:
+        return root
+    return reading_result(root, without_nan_marks(forward.outputs[0]))
+
+
+@lru_cache(maxsize=_KEPT_PLANS)
+def backward(forward: Program, leaves: frozenset[Node], path: Path) -> Backward:
+    output = without_nan_marks(forward.outputs[0])
+    found = adjoints(output, leaves, path, forward.compute_dtype)
+    if path is not Path.REPAIRED and found.keys() != adjoints(output, leaves, Path.REPAIRED, "float64").keys():
+        return backward(forward, leaves, Path.REPAIRED)  # a leaf that only slow paths read could not ask for them
+    pair_operands = [COTANGENT, RESULT]
+    parts = []
+    for leaf, adjoint in found.items():
+        factor, term = _regrouped(adjoint) if path is Path.FAST else (1.0, adjoint)
+        if path is not Path.REPAIRED:
+            term = _spared(term, forward)
+        if leaf.per_column:
+            term = _reading_coefficients(term, pair_operands)
+        parts.append(Part(leaf, _program_like(forward, mirrored(term) if leaf is Y else term), factor))
+    return Backward([_program_like(forward, n) for n in pair_operands[2:]], parts)
+
+
+@lru_cache(maxsize=_KEPT_PLANS)
+def repairs_taken(forward: Program) -> Program | None:
+    """Positive for a pair that needs `Path.REPAIRED`. None if no pair can."""
+    count = repair_count(without_nan_marks(forward.outputs[0]))
+    return None if count is ZERO else _program_like(forward, _spared(count, forward))
