@@ -10,7 +10,7 @@ from gpuprox._inputs.limits import Share
 PACKAGE = Path(gpuprox.__file__).parent
 # From the top. A module may import from its own package, and from those on later lines.
 LAYERS = [
-    "__main__ plot sklearn",
+    "__main__ plot sklearn torch_operator",
     "__init__",
     "features",
     "association",

@@ -126,6 +126,8 @@ class Backend(Protocol):
     can_read_values: bool = True
     """False under `jit`. Most code needs only `is_true` and `may_be_true`."""
     needs_gradients: bool = False
+    skips_nan_pairs: bool = False
+    """Whether its gradients leave out the pairs that are NaN, so that programs need not guard against missing rows."""
     y_byte_offset: int = 0
     """128 if "byte_dot" reads the bytes of y as unsigned, so that this must be added to them."""
 

@@ -46,10 +46,17 @@ def _is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _layers(tensor: Array) -> list[Array]:
+    """The tensor, and each that it wraps for a transform."""
+    layers = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(_functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
 def _is_opaque(tensor: Array) -> bool:
     """Whether a tensor has its own idea of each operation, as `DTensor` has, and perhaps no memory."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    tensor = _layers(tensor)[-1]
     has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return (has_own_dispatch and not isinstance(tensor, FakeTensor | FunctionalTensor)) or tensor._is_zerotensor()
 
@@ -59,8 +66,13 @@ def _has_kernels(device: Any) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and find_spec("cupy") is not None)
 
 
+def _has_one_value(tensor: Array) -> bool:
+    layers = _layers(tensor)
+    return not (isinstance(layers[-1], FakeTensor) or tensor.is_meta or any(map(_functorch.is_batchedtensor, layers)))
+
+
 def _can_read_values(tensors: Sequence[Array]) -> bool:
-    return not (_is_recording() or any(isinstance(t, FakeTensor) or is_traced(t) for t in tensors))
+    return not _is_recording() and all(map(_has_one_value, tensors))
 
 
 def _can_use_kernels(tensors: Sequence[Array]) -> bool:
@@ -69,7 +81,8 @@ def _can_use_kernels(tensors: Sequence[Array]) -> bool:
 
 def backend_for(tensors: Sequence[Array]) -> Backend | None:
     """None if the tensors are plain and nothing follows their operations, so that their memory can be borrowed."""
-    device, can_read_values = tensors[0].device, _can_read_values(tensors)
+    device = tensors[0].device
+    can_read_values = _can_read_values(tensors) and not any(map(is_traced, tensors))
     has_leaves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     is_followed = has_leaves or not can_read_values or _is_forward_mode() or bool(_transforms())
     if not _can_use_kernels(tensors):
@@ -119,7 +132,8 @@ def _needs_array_code(operation: Operation, tensors: Sequence[Array]) -> bool:
 
 
 def _array_code(operation: Operation, tensors: Sequence[Array]) -> Function:
-    portable = _portable(tensors[0].device, _can_read_values(tensors), needs_gradients=True)
+    can_read_values = _can_read_values(tensors[: len(operation.operands)])
+    portable = _portable(tensors[0].device, can_read_values, needs_gradients=True)
     return as_array_code(operation, portable, torch.func.vjp)
 
 

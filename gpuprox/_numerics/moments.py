@@ -8,6 +8,7 @@ from typing import Any
 
 from array_api_compat import array_namespace, is_lazy_array
 
+from gpuprox._inputs.arrays import is_traced
 from gpuprox._inputs.sharding import device_of
 from gpuprox._numerics.exact import difference
 from gpuprox._types import Array, Namespace, bool_as_uint8, diagonal_of, widest_float
@@ -63,7 +64,7 @@ class Moments:
     def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
         """With `narrow`, float32 rows are centred and multiplied in float32."""
         rows = bool_as_uint8(xp, rows)
-        if is_lazy_array(rows):
+        if is_lazy_array(rows) or is_traced(rows):
             return Moments._of_any(xp, rows, full)
         ordinary = Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
         return ordinary or Moments._of_any(xp, rows, full)

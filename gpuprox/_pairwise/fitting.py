@@ -75,7 +75,7 @@ class Fit:
                 parameters,
                 operand_names,
                 omits_missing,
-                self.backend.needs_gradients,
+                self.backend.needs_gradients and (omits_missing or not self.backend.skips_nan_pairs),
                 has_slopes_at_zero_weight=self.has_slopes_at_zero_weight,
             )
         )
@@ -85,8 +85,8 @@ class Fit:
     @property
     def has_plain_rows(self) -> bool:
         """Whether prepared rows are dense numbers that can be read, and that count in every pair as they are."""
-        programs = self.programs
-        return not (programs.needs_gradients or programs.omits_missing or self.dtypes.packed or self.dtypes.sparse)
+        dtypes = self.dtypes
+        return not (self.backend.needs_gradients or self.programs.omits_missing or dtypes.packed or dtypes.sparse)
 
     def job(self, program: Program, x: Rows, y: Rows, limits: Limits, diagonal: int | None = None) -> Job:
         is_symmetric = x is y and self.programs.is_symmetric

@@ -34,6 +34,8 @@ def _nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound | None) -
     if bound and not screening.is_quicker(backend, job, k, bound):
         bound = None
     neighbour_bytes = max(backend.tuning.bytes_per_neighbour, screening.BYTES_PER_NEIGHBOUR if bound else 0)
+    if not neighbour_bytes:
+        return _nearest_at_once(backend, job, k, bound)
     row_bytes = neighbour_bytes * k * math.prod(job.batch_shape)
     wanted = row_bytes * job.x.count
     allowed = backend.workspace_bytes(job.limits, wanted)

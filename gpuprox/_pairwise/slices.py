@@ -125,11 +125,11 @@ def _sliced_rows(backend: Backend, job: Job, index: Index) -> tuple[Rows, Rows]:
 def with_estimate(comparison: Comparison, job: Job, is_similarity: bool = False) -> Job:
     """The job of a whole matrix, with an estimate from slices if its measure allows one and that is quicker."""
     backend, fit = comparison.backend, comparison.fit
-    if not _is_quicker(backend, job):
+    if not (fit.has_plain_rows and _is_quicker(backend, job)):
         return job
     is_cosine_similarity = is_similarity and fit.measure.is_cosine
     exact = fit.programs.distance if is_cosine_similarity else job.program
-    has_plain_rows = fit.has_plain_rows and job.x.stats is None and not job.batch_shape
+    has_plain_rows = job.x.stats is None and not job.batch_shape
     if not (has_plain_rows and exact.compute_dtype == "float32" and exact.reductions == [_SQUARED_DISTANCE]):
         return job
     index = comparison.index_of(job)

@@ -19,6 +19,8 @@ Apply = Callable[[Operation, Sequence[Array]], Sequence[Array]]
 class Fused(Portable):
     """Array code is the framework's own, and each job is one differentiable operation, which `apply` runs."""
 
+    skips_nan_pairs = True
+
     def __init__(self, xp: Namespace, device: Any, apply: Apply, *, on_host: bool, can_read_values: bool) -> None:
         super().__init__(
             xp,

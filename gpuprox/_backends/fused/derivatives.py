@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.fused.operation import Operation
+from gpuprox._compiler.graph import Node, X, Y, rewrite, walk, with_args
+from gpuprox._compiler.over import X_STAT, Over
+from gpuprox._compiler.program import Program
+from gpuprox._compiler.proofs import spreads_nan
+from gpuprox._compiler.trace import Symbol, Symbolic
 from gpuprox._types import Array
 
 Function = Callable[..., list[Array]]
@@ -34,9 +41,31 @@ def pulled_back(function: Function, array_count: int, places: Sequence[int], vjp
     return gradients
 
 
+@lru_cache(maxsize=256)
+def _skipping_nan_pairs(program: Program) -> Program:
+    """The same values, but a row with NaN spoils no other row's derivatives, as in the backward kernels."""
+    xp, output = Symbolic(program.compute_dtype), program.outputs[0]
+    has_marks = X_STAT.node in walk([output])
+    is_nan_if_missing = has_marks or (spreads_nan(output, X) and spreads_nan(output, Y))
+    if program.storage_dtype != program.compute_dtype or not is_nan_if_missing:
+        return program
+
+    def without_nan(old: Node, args: list[Node]) -> Node:
+        if old.op in ("x", "y", "x_at", "y_at"):
+            return xp.where(xp.isnan(Symbol(old)), 0, Symbol(old)).node
+        return with_args(old, args)
+
+    guarded = Symbol(rewrite(output, without_nan))
+    if has_marks:
+        return program.with_outputs(guarded.node)
+    x_missing, y_missing = (Over(xp).max(xp.where(xp.isnan(Symbol(row)), 1, 0)) for row in (X, Y))
+    return program.with_outputs(xp.where(x_missing + y_missing > 0, math.nan, guarded).node)
+
+
 def as_array_code(operation: Operation, portable: Backend, vjp: Vjp) -> Function:
     def forward(*arrays: Array) -> list[Array]:
-        return operation.run(portable, operation.job(portable.xp, arrays))
+        job = operation.job(portable.xp, arrays)
+        return operation.run(portable, job._replace(program=_skipping_nan_pairs(job.program)))
 
     def backward(*arrays: Array) -> list[Array]:
         *operands, _result, cotangent = arrays

@@ -99,9 +99,7 @@ def _against_cotangent(program: Program) -> Program:
 
 
 def _pull_back_rows(backend: Backend, job: Job, cotangent: Array, wanted: Wanted) -> Gradients:
-    xp = backend.xp
     y = Rows(backend.contiguous(cotangent, job.program.storage_dtype))
     job = job._replace(program=_against_cotangent(job.program), y=y, is_symmetric=False)
     products = backend.run(job, Paired())
-    is_defined = xp.astype(~xp.isnan(products), products.dtype)
-    return pull_back(backend, job, Paired, products, is_defined, wanted)
+    return pull_back(backend, job, Paired, products, backend.xp.ones_like(products), wanted)

@@ -11,6 +11,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
 from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
+from gpuprox._inputs.arrays import detached
 from gpuprox._inputs.integers import integer_difference, may_be_rounded
 from gpuprox._types import Array
 
@@ -103,13 +104,24 @@ class Evaluation:
         return self._apply(n, [self.value(arg) for arg in n.args])
 
     def _repair(self, needs_fallback: Node, slow_path: Node, fast_path: Node) -> Array:
-        fast_values = self.value(fast_path)
-        if self.backend.can_read_values:
-            return self.repaired(self.value(needs_fallback), slow_path, fast_values)
-        # Under `jit` every pair would take the slow path, so one that needs another pass over the columns is skipped.
-        if any(step.is_reduction and step not in self.known for step in walk([slow_path])):
+        xp, backend = self.xp, self.backend
+        fast_values, is_slow = self.value(fast_path), self.value(needs_fallback)
+        if not backend.needs_gradients:
+            return self.repaired(is_slow, slow_path, fast_values)
+        while slow_path.op == "repair" and slow_path.args[2] is fast_path and backend.may_be_true(xp.any(is_slow)):
+            condition, slow_path, _ = slow_path.args
+            is_slow = is_slow & self.value(condition)
+        if not backend.may_be_true(xp.any(is_slow)):
             return fast_values
-        return self.xp.where(self.value(needs_fallback), self.value(slow_path), fast_values)
+        fast_values = self._with_gradient_only_where(~is_slow, fast_path)
+        if backend.can_read_values:
+            return self.repaired(is_slow, slow_path, fast_values)
+        return xp.where(is_slow, self._with_gradient_only_where(is_slow, slow_path), fast_values)
+
+    def _with_gradient_only_where(self, is_taken: Array, path: Node) -> Array:
+        """A path that is not taken may have overflowed, and its cotangent of 0 would then give NaN."""
+        operands = {name: self.xp.where(is_taken, array, detached(array)) for name, array in self.operands.items()}
+        return Evaluation(self.backend, self.job, operands).value(path)
 
     def _apply(self, n: Node, arguments: list[Array]) -> Array:
         xp = self.xp
