@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -171,11 +172,15 @@ class _PullBack:
             where = slice(*batch_block), slice(*x_block)
             block = self._block_job(result, cotangent, *where)
             sums = self._sums(plan, block)
-            if path is Path.REPAIRED or all(self.xp.isfinite(total).all() for total in sums):
+            if path is Path.REPAIRED or self._are_finite(sums):
                 for part, total in zip(plan.parts, sums):
                     self._add(part.leaf, total * part.factor, *where)
             else:
                 self.add_blocks(result, cotangent, batch_block, x_block, self._next_path(path, block))
+
+    def _are_finite(self, arrays: list[Array]) -> bool:
+        """This waits for a GPU only once."""
+        return bool(reduce(operator.and_, (self.xp.isfinite(array).all() for array in arrays), True))
 
     def _next_path(self, path: Path, block: Job) -> Path:
         repairs = repairs_taken(self.job.program)

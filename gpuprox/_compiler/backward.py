@@ -18,6 +18,7 @@ from gpuprox._compiler.derivatives import (
     adjoints,
     reading_result,
     repair_count,
+    seed_of,
     without_nan_marks,
 )
 from gpuprox._compiler.graph import ONE, OTHER_ROW, ZERO, Node, Y, mirrored, node, rewrite, walk, with_args
@@ -98,16 +99,32 @@ def _spared(root: Node, forward: Program) -> Node:
     return reading_result(root, without_nan_marks(forward.outputs[0]))
 
 
+def _terms(output: Node, leaves: frozenset[Node], path: Path) -> dict[Node, tuple[float, Node]]:
+    """For each leaf that has a gradient, one pair's part in it, as a constant factor and the rest."""
+    seed = seed_of(output, path)
+    # The slope of a high root, or a unit, may be near an end of the range. Times the cotangent it would be past it.
+    has_power = any(n.op == "pow" and not n.per_column for n in walk([output]))
+    seeds_last = has_power or path is Path.REPAIRED
+    terms = {}
+    for leaf, adjoint in adjoints(output, ONE if seeds_last else seed, leaves, path).items():
+        factor, term = _regrouped(adjoint) if path is Path.FAST else (1.0, adjoint)
+        if seeds_last:
+            if path is not Path.FAST:
+                term = build("where", seed, term, ZERO)
+            term = build("multiply", seed, term)
+        terms[leaf] = factor, term
+    return terms
+
+
 @lru_cache(maxsize=_KEPT_PLANS)
 def backward(forward: Program, leaves: frozenset[Node], path: Path) -> Backward:
     output = without_nan_marks(forward.outputs[0])
-    found = adjoints(output, leaves, path, forward.compute_dtype)
-    if path is not Path.REPAIRED and found.keys() != adjoints(output, leaves, Path.REPAIRED, "float64").keys():
+    terms = _terms(output, leaves, path)
+    if path is not Path.REPAIRED and terms.keys() != _terms(output, leaves, Path.REPAIRED).keys():
         return backward(forward, leaves, Path.REPAIRED)  # a leaf that only slow paths read could not ask for them
     pair_operands = [COTANGENT, RESULT]
     parts = []
-    for leaf, adjoint in found.items():
-        factor, term = _regrouped(adjoint) if path is Path.FAST else (1.0, adjoint)
+    for leaf, (factor, term) in terms.items():
         if path is not Path.REPAIRED:
             term = _spared(term, forward)
         if leaf.per_column:

@@ -33,6 +33,9 @@ class _Namespace(Symbolic):
         return self.where(value == 0, 0, self.copysign(1, value))
 
 
+_xp = _Namespace("float64")  # no derivative asks for the dtype
+
+
 def _is_nan(n: Node) -> bool:
     return n.op == "constant" and math.isnan(n.value)
 
@@ -89,35 +92,39 @@ def reading_result(root: Node, output: Node) -> Node:
     return rewrite(root, lambda old, args: known.get(old) or with_args(old, args), descend)
 
 
-def _partials(xp: Symbolic, n: Node, path: Path) -> Sequence[Any]:
+def _partials(n: Node, path: Path) -> Sequence[Any]:
     if n.op == "repair" and not n.per_column and path is not Path.REPAIRED:
         return 0, 0, 1
     derivative = OPS[n.op].derivative
-    return derivative(xp, Symbol(n), *map(Symbol, n.args)) if derivative else ()
+    return derivative(_xp, Symbol(n), *map(Symbol, n.args)) if derivative else ()
 
 
-def _guarded_product(xp: Symbolic, adjoint: Symbol, partial: Symbol) -> Symbol:
+def _guarded_product(adjoint: Symbol, partial: Symbol) -> Symbol:
     """0 in a branch that is not taken, whatever was computed there, and at a cusp such as the root of 0."""
     is_choice = partial.node.op == "where" and all(arg.op == "constant" for arg in partial.node.args[1:])
     if partial.node.op == "constant" or is_choice:
         return adjoint * partial
-    return adjoint * xp.where((adjoint != 0) & xp.isfinite(partial), partial, 0)
+    return adjoint * _xp.where((adjoint != 0) & _xp.isfinite(partial), partial, 0)
 
 
-def adjoints(output: Node, leaves: Collection[Node], path: Path, compute_dtype: str) -> dict[Node, Node]:
+def seed_of(output: Node, path: Path) -> Node:
+    """The adjoint of the output: the cotangent, but 0 for a NaN pair, and NaN for one that needs a later path."""
+    seed = _xp.where(_xp.isnan(Symbol(RESULT)), 0, Symbol(COTANGENT))
+    if path is not Path.REPAIRED and (repairs := repair_count(output)) is not ZERO:
+        seed = _xp.where((Symbol(repairs) > 0) & (seed != 0), math.nan, seed)
+    return seed.node
+
+
+def adjoints(output: Node, seed: Node, leaves: Collection[Node], path: Path) -> dict[Node, Node]:
     """One pair's part in the gradient of each leaf that has one. For a row or a column operand, that is per column."""
-    xp = _Namespace(compute_dtype)
     nodes = list(walk([output]))
     varying = set(leaves)
     for n in nodes:
         if not n.is_boolean and varying.intersection(n.args):
             varying.add(n)
 
-    seed = xp.where(xp.isnan(Symbol(RESULT)), 0, Symbol(COTANGENT))
-    if path is not Path.REPAIRED and (repairs := repair_count(output)) is not ZERO:
-        seed = xp.where((Symbol(repairs) > 0) & (seed != 0), math.nan, seed)
     # What flows to each node: from the nodes that have its own shape, and from each column to a value of the pair.
-    parts: dict[Node, list[Symbol]] = {output: [seed]}
+    parts: dict[Node, list[Symbol]] = {output: [Symbol(seed)]}
     column_parts: dict[Node, list[Symbol]] = {}
     found = {}
     for n in reversed(nodes):
@@ -128,16 +135,16 @@ def adjoints(output: Node, leaves: Collection[Node], path: Path, compute_dtype: 
         adjoint = reduce(operator.add, parts[n])
         if n in leaves:
             found[n] = adjoint.node
-        partials = [number_node(partial) for partial in _partials(xp, n, path)]
+        partials = [number_node(partial) for partial in _partials(n, path)]
         if n.op == "max":  # columns that tie share it equally
-            adjoint = adjoint / xp.maximum(Symbol(node("sum", partials[0])), 1)
+            adjoint = adjoint / _xp.maximum(Symbol(node("sum", partials[0])), 1)
         for argument, partial in zip(n.args, partials):
             if argument not in varying or partial is ZERO:
                 continue
             if path is Path.FAST and n.per_column:
                 part = adjoint * Symbol(partial)
             else:
-                part = _guarded_product(xp, adjoint, Symbol(partial))
+                part = _guarded_product(adjoint, Symbol(partial))
             receiver = column_parts if n.per_column and not argument.per_column else parts
             receiver.setdefault(argument, []).append(part)
     return found

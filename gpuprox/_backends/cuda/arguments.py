@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ _FIELDS = {
     "column_operands": "compute*",
     "column_operand_count": "int64",
     "batch_table": "int64*",
+    "batch": "int64",  # the one that `in_batch` has pointed at
     "diagonal": "int64",
     # The inverted index of some rows of a sparse y: see `sparse_kernels.py`.
     "index_starts": "int32*",
@@ -56,6 +57,7 @@ _FIELDS = {
     "row_stop": "int64",
     "tiles_per_group": "int64",
     "total_items": "int64",
+    "y_block_rows": "int64",  # that one thread sums over
     # The result.
     "out": "result*",
     "mirrors": "int64",  # whether to compute only the upper half of a matrix, and store each value twice
@@ -76,6 +78,8 @@ _FIELDS = {
     "max_counted": "int64",  # beyond which the count need not be right
 }
 _PLACES = {name: place for place, name in enumerate(_FIELDS)}
+# Those of each pair operand: its address and its steps. {0} is its number.
+_PAIR_FIELDS = {"pair_{0}": "compute*", "pair_{0}_batch": "int64", "pair_{0}_i": "int64", "pair_{0}_j": "int64"}
 
 
 def scalar_field(program: Program, name: str) -> str:
@@ -84,8 +88,11 @@ def scalar_field(program: Program, name: str) -> str:
 
 @lru_cache(maxsize=512)
 def fields_of(program: Program) -> dict[str, str]:
-    """The fields and their dtypes, with one more for each of the program's scalars."""
-    fields = _FIELDS | {scalar_field(program, name): "compute" for name in program.scalar_names}
+    """The fields and their dtypes, with more for the program's pair operands and scalars."""
+    fields = dict(_FIELDS)
+    for leaf in program.pair_leaves:
+        fields |= {name.format(leaf.value): dtype for name, dtype in _PAIR_FIELDS.items()}
+    fields |= {scalar_field(program, name): "compute" for name in program.scalar_names}
     dtypes = {"compute": program.compute_dtype, "storage": program.storage_dtype, "result": program.result_dtype}
     return {name: re.sub("|".join(dtypes), lambda role: dtypes[role[0]], dtype) for name, dtype in fields.items()}
 
@@ -99,24 +106,27 @@ def declaration(program: Program) -> str:
 
 
 class _Layout(NamedTuple):
-    """The struct as the host writes it: first `_FIELDS`, each of 64 bits, and then the scalars."""
+    """The struct as the host writes it: first the fields of 64 bits, and then the scalars."""
 
     packer: struct.Struct
     dtype: np.dtype
 
 
 @cache
-def _layout(scalar_count: int, compute_dtype: str) -> _Layout:
-    packer = struct.Struct(f"{len(_FIELDS)}q{scalar_count}{np.dtype(compute_dtype).char}0q")
+def _layout(field_count: int, scalar_count: int, compute_dtype: str) -> _Layout:
+    packer = struct.Struct(f"{field_count}q{scalar_count}{np.dtype(compute_dtype).char}0q")
     return _Layout(packer, np.dtype([("bytes", "uint8", packer.size)]))
 
 
-def pack(program: Program, values: Mapping[str, Any], scalars: Mapping[str, Any]) -> np.ndarray:
+def pack(
+    program: Program, values: Mapping[str, Any], scalars: Mapping[str, Any], pair_fields: Sequence[int] = ()
+) -> np.ndarray:
     """The struct, which CuPy passes by value. An array stands as its address, and a field that is not given is 0."""
     fields = [0] * len(_FIELDS)
     for name, value in values.items():
         if value is not None:
             fields[_PLACES[name]] = value.data.ptr if isinstance(value, cupy.ndarray) else value
+    fields += pair_fields
     numbers = [float(scalars[name]) for name in program.scalar_names]
-    layout = _layout(len(numbers), program.compute_dtype)
+    layout = _layout(len(fields), len(numbers), program.compute_dtype)
     return np.frombuffer(layout.packer.pack(*fields, *numbers), layout.dtype)

@@ -19,7 +19,7 @@ from gpuprox._backends.cuda.joint_counts import joint_count_sums
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, Within
+from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, SumOverY, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 
@@ -64,6 +64,8 @@ class Cuda(Backend):
                 return Launch(self.gpu, job).condensed(out)
             case Paired():
                 return Launch(self.gpu, job).listed_pairs()
+            case SumOverY(is_paired):
+                return Launch(self.gpu, job).sum_over_y(is_paired)
             case Nearest(best):
                 return search.nearest(self.gpu, job, cast(GpuTopK, best))
             case Within():

@@ -224,10 +224,10 @@ def _partial_sums(
     return results
 
 
-def sum_of_parts(gpu: Device, parts: Array) -> Array:
+def sum_of_parts(gpu: Device, parts: Array, dtype: str = "float64") -> Array:
     """The sum over the third axis from the end, of an array in C order."""
     *batch_shape, count, height, width = parts.shape
     total = parts
     if count > 1:
-        (total,) = column_sums(gpu, _unchanged, [parts.reshape(*batch_shape, count, height * width)], {})
+        (total,) = column_sums(gpu, _unchanged, [parts.reshape(*batch_shape, count, height * width)], {}, dtype)
     return total.reshape(*batch_shape, height, width)

@@ -7,11 +7,13 @@ from typing import Any
 
 import cupy
 
-from gpuprox._backends.cuda import arguments, kernels, sparse, stores, tensor_cores, tiles, tiling, tuning
+from gpuprox._backends.cuda import arguments, kernels, sparse, stores, sums, tensor_cores, tiles, tiling, tuning
 from gpuprox._backends.cuda.device import MAX_LAUNCH_WORK, Device
+from gpuprox._backends.cuda.elementwise import sum_of_parts
 from gpuprox._backends.cuda.intrinsics import VECTOR_BYTES
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
+from gpuprox._inputs.limits import Share
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
@@ -51,6 +53,7 @@ class Launch:
         self.batch_shape = job.batch_shape
         self.batches = math.prod(self.batch_shape)
         self.compensates = job.x.width > _MAX_PLAIN_SUM_TERMS[job.program.compute_dtype]
+        self._pair_fields = [field for array, steps in job.pair_operands_read() for field in (array.data.ptr, *steps)]
         self._arguments = {
             "x_count": job.x_count,
             "y_count": job.y_count,
@@ -58,7 +61,7 @@ class Launch:
             "width": job.x.width,
             "column_operands": job.column_operands,
             "column_operand_count": 0 if job.column_operands is None else job.column_operands.shape[-2],
-            "batch_table": gpu.upload(job.batch_table()) if self.batch_shape else None,
+            "batch_table": gpu.upload(job.batch_table()) if self.batches > 1 else None,
             "diagonal": NO_DIAGONAL if job.diagonal is None else job.diagonal,
         }
         self._arguments |= sparse.row_arguments(gpu, job, self._arguments) if job.x.is_sparse else _dense_arguments(job)
@@ -68,7 +71,7 @@ class Launch:
         return cupy.empty((*self.batch_shape, *shape), self.job.program.result_dtype)
 
     def _launch(self, kernel: kernels.Kernel, grid: tuple[int, int, int], **fields: Any) -> None:
-        packed = arguments.pack(self.job.program, self._arguments | fields, self.job.scalars)
+        packed = arguments.pack(self.job.program, self._arguments | fields, self.job.scalars, self._pair_fields)
         self.gpu.launch(kernel.source, grid, kernel.threads, [packed], kernel.shared_bytes)
 
     # All pairs.
@@ -131,6 +134,22 @@ class Launch:
                 if must_wait:
                     self.gpu.wait()
                 job.limits.report(batches * rows * m)
+
+    def sum_over_y(self, is_paired: bool) -> Array:
+        job, program = self.job, self.job.program
+        n, m, width = job.x.count, job.y.count, job.x.width
+        if not n * m * self.batches:
+            return cupy.zeros((*self.batch_shape, n, width), program.result_dtype)
+        tile = sums.summing_tile(program, width, is_paired)
+        tile_count = self.batches * tile.needed_for(n, width)
+        result_bytes = self.batches * n * width * job.x.values.itemsize
+        max_blocks = 1 if is_paired else job.limits.bytes_for(Share.OUTPUT) / result_bytes
+        block_rows = sums.y_block_rows(tile_count, m, max_blocks)
+        parts = self._empty(-(-m // block_rows), n, width)
+        items = tile_count * parts.shape[-3]
+        kernel = sums.sum_over_y(program, tile, is_paired)
+        self._launch(kernel, (-(-items // kernel.threads), 1, 1), total_items=items, y_block_rows=block_rows, out=parts)
+        return sum_of_parts(self.gpu, parts, program.result_dtype)
 
     # Lists.
 

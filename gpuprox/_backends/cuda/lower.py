@@ -12,7 +12,7 @@ from itertools import count
 
 from gpuprox._backends.cuda import arguments, intrinsics, tuning
 from gpuprox._backends.cuda.intrinsics import C_TYPES, MATRIX_BYTES, WARP
-from gpuprox._compiler.graph import Node, loop_inputs, on_fast_path, walk
+from gpuprox._compiler.graph import Node, loop_inputs, node, on_fast_path, walk
 from gpuprox._compiler.ops import C_FUNCTIONS, IDENTITIES, UnsupportedOperationError
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
 
@@ -45,6 +45,7 @@ _LEAVES = {
     "y_at": "o.y[j * o.width + {0}]",
     "x_stat": "o.x_stats[i * o.x_stat_count + {0}]",
     "y_stat": "o.y_stats[j * o.y_stat_count + {0}]",
+    "pair": "o.pair_{0}[o.batch * o.pair_{0}_batch + i * o.pair_{0}_i + j * o.pair_{0}_j]",
 }
 PAIR = "const Arguments &o, long long i, long long j"
 _EARLIER = ", volatile slot_t *earlier"
@@ -79,6 +80,7 @@ __device__ inline void compensate_sum(compute_t &run, compute_t &earlier_runs) {
 
 // The same arguments, pointing at the rows and operands of one batch.
 __device__ inline Arguments in_batch(Arguments o, long long batch) {
+  o.batch = batch;
   if (o.batch_table) {
     const long long *entry = o.batch_table + 3 * batch;
     o.x += entry[0] * o.n * o.width;
@@ -233,6 +235,17 @@ class SparsePairWriter(PairWriter):
         long long k = min(x_column, y_column);
         if (k == o.width) break;
         storage_t a = x_column == k ? o.x[p++] : 0, b = y_column == k ? o.y[q++] : 0;"""
+
+
+class TermWriter(PairWriter):
+    """For a program with a value for each column, writes `add_term`, which adds that of one column to a total."""
+
+    def write_functions(self) -> None:
+        self.write(
+            f"__device__ inline void add_term(compute_t *total, {PAIR}, long long k, storage_t a, storage_t b) {{"
+        )
+        self.add_term(node("sum", *self.program.outputs), "*total", {})
+        self.write("}")
 
 
 class RowWriter(PairWriter):
