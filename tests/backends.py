@@ -25,6 +25,12 @@ def require(name):
     return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
+def jax_32_bit():
+    """The scope in which JAX has no 64-bit types. Older releases keep it in another module."""
+    jax = require("jax")
+    return (jax if hasattr(jax, "enable_x64") else require("jax.experimental")).enable_x64(False)
+
+
 class Backend:
     def __init__(self, name, asarray=np.asarray, compiler=None):
         self.name, self.asarray, self.compiler = name, asarray, compiler

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import Backend, require
+from backends import Backend, jax_32_bit, require
 from public_calls import assert_like_numpy, every_call
 from references import MEASURES, OPTIONS, close, expected, sample
 
@@ -12,7 +12,7 @@ import gpuprox as gp
 @pytest.fixture
 def jax():
     jax = require("jax")
-    with jax.enable_x64(False):
+    with jax_32_bit():
         yield jax
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import require
+from backends import jax_32_bit, require
 from references import OPTIONS, close
 
 import gpuprox as gp
@@ -78,7 +78,7 @@ def test_32_bit_integers_are_subtracted_before_they_are_rounded(jax, name, dtype
     def distances(x):
         return gp.pdist(x, name, **OPTIONS.get(name, {}))
 
-    with jax.enable_x64(False):
+    with jax_32_bit():
         np.testing.assert_allclose(jax.jit(distances)(times), distances(times), rtol=1e-5)
 
 
@@ -103,5 +103,5 @@ CENTRING = {
 @pytest.mark.parametrize("function", CENTRING.values(), ids=CENTRING)
 def test_centring_32_bit_integers_loses_nothing(jax, function):
     times = 1_700_000_000 + ROWS.astype("int32")
-    with jax.enable_x64(False):
+    with jax_32_bit():
         close(jax.jit(function)(times), function(ROWS), "float32")

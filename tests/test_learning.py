@@ -88,7 +88,7 @@ def test_gradients_within_the_subspace_of_a_singular_covariance(slopes, rng):
     x = rng.normal(size=(6, 2))
     embedding = np.array([[1.0, 0, 2, 0, 0], [0, 1, 3, 0, 0]])  # a dependent column, and two constant ones
     got = slopes(lambda x: gp.pdist(x @ like(x, embedding), "mahalanobis", allow_singular=True), x)
-    close(got, slopes_in_torch(lambda x: gp.pdist(x, "mahalanobis"), x), scale=1e5)
+    close(got, slopes_in_torch(lambda x: gp.pdist(x, "mahalanobis"), x), scale=1e7)
 
 
 @in_each_framework

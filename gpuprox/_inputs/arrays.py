@@ -21,6 +21,7 @@ _LIBRARY_OF_PACKAGE = {
     "jax": "jax",
     "jaxlib": "jax",
     "dask": "dask",
+    "sparse": "sparse",  # pydata's, whose arrays inherit from a class of NumPy's
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -112,7 +113,8 @@ def bin_numbers(backend: Backend, columns: Array, cuts: Array) -> Array:
         return backend.elementwise(_bin_by_search, *operands, steps=cut_count.bit_length(), dtype=dtype).mT
     if xp.isdtype(columns.dtype, "real floating") and columns.dtype != cuts.dtype:  # round down, to compare as they are
         narrow = xp.astype(cuts, columns.dtype)
-        cuts = xp.where(narrow > cuts, xp.nextafter(narrow, xp.full_like(narrow, -math.inf)), narrow)
+        with suppress(NotImplementedError):  # ndonnx has no nextafter, and then the columns are widened instead
+            cuts = xp.where(narrow > cuts, xp.nextafter(narrow, xp.full_like(narrow, -math.inf)), narrow)
     columns = xp.astype(columns, cuts.dtype, copy=False)
     if cuts.shape[-1] > _MAX_COMPARED_CUTS:
         found = [xp.searchsorted(cuts[k, :], columns[:, k] * 1) for k in range(cuts.shape[0])]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from gpuprox._inputs.arrays import is_traced
 from gpuprox._inputs.integers import exceeds_float64, integer_difference, may_be_rounded
 from gpuprox._inputs.sharding import device_of
-from gpuprox._types import Array, Namespace, widest_float
+from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
 
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
@@ -26,5 +27,17 @@ def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array)
 
 
 def distant_origin(xp: Namespace, rows: Array) -> Array | None:
-    """A row to subtract from integers that are too large for float64: each column's least value. Else None."""
-    return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None
+    """A row to subtract from integers that are too large for the widest float: each column's least value, or None.
+
+    Under `jit`, or with no float64, the values are not read, and the row has 0 for a column that needs no offset.
+    """
+    if dtype_name(rows) not in ("int32", "uint32", "int64", "uint64") or not math.prod(rows.shape):
+        return None
+    wide = widest_float(xp, device_of(rows))
+    if wide != xp.float32 and not is_traced(rows):
+        return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None
+    if not may_be_rounded(xp, rows, wide):
+        return None
+    least = xp.min(rows, axis=-2, keepdims=True)
+    is_distant = xp.max(xp.abs(xp.astype(rows, wide)), axis=-2, keepdims=True) >= 2 / float(xp.finfo(wide).eps)
+    return xp.where(is_distant, least, xp.zeros_like(least))

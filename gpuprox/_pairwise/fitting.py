@@ -111,7 +111,8 @@ class Fit:
         if operands:
             rows = xp.broadcast_arrays(*(xp.astype(operand, context.compute_dtype) for operand in operands.values()))
             self.column_operands = self.backend.contiguous(xp.concat(rows, axis=-2), self.dtypes.compute)
-            if context.is_refused is not None:  # for rows of integers, which cannot be made NaN themselves
+            # Rows are made NaN for a refused fit. But integers cannot be, and weights of 0 would hide it.
+            if context.is_refused is not None and (factors or "int" in self.dtypes.storage):
                 self.column_operands = xp.where(context.is_refused, math.nan, self.column_operands)
         return tuple(operands)
 

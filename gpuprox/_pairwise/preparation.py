@@ -64,7 +64,7 @@ def integer_origin(fit: Fit, reference: Array, data: Data) -> Array | None:
     if origin is None:
         return None
     spans = difference(xp, xp.max(reference, axis=-2, keepdims=True), origin)
-    if bool(xp.any(is_too_wide := spans > LARGEST_EXACT_INTEGER)):
+    if fit.route.storage.is_true(xp.any(is_too_wide := spans > LARGEST_EXACT_INTEGER)):
         columns = columns_where(xp, is_too_wide, data.names)
         warn(
             f"{data.argument} has integers more than 2^53 apart in {columns}, so close ones may be rounded together: "

@@ -36,6 +36,8 @@ class _Scaler(Transformer):
     def _scaling_attributes(self, setting: Setting, centre: Centre, divisor: Array) -> dict[str, Any]:
         xp = setting.xp
         origin, offset = centre.normalized(xp)
+        if not setting.backend.can_read_values:  # a range that is not finite could not be refused
+            divisor = xp.where(xp.isfinite(divisor), divisor, math.nan)
         is_moderate = (divisor > 1 / _MAX_FLOAT32_SPREAD) & (divisor < _MAX_FLOAT32_SPREAD)
         limits = xp.finfo(setting.widest_float)
         is_huge = xp.abs(xp.astype(origin, setting.widest_float)) > float(limits.max) * float(limits.eps) / 8

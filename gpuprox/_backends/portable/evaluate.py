@@ -11,6 +11,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
 from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
+from gpuprox._inputs.arrays import requires_grad
 from gpuprox._inputs.integers import integer_difference, may_be_rounded
 from gpuprox._types import Array
 
@@ -75,6 +76,8 @@ class Evaluation:
         return self.known[n]
 
     def _number(self, value: float | Array) -> Array:
+        if requires_grad(value):  # PyTorch's `asarray` warns of a gradient, or drops it
+            return self.xp.astype(value, self.dtype, copy=False)
         return self.xp.asarray(value, dtype=self.dtype, device=self.backend.device)
 
     def _compute(self, n: Node) -> Array:
