@@ -97,7 +97,7 @@ def to_condensed(D: Array) -> Array:
         rows = xp.arange(n, device=device_of(D))
         _, is_lost = _is_lost(xp, D, D.mT, rows[:, None], rows)
         D = xp.where(xp.any(is_lost), math.nan, D)
-    if n >= 2 and is_writeable_array(xp.empty_like(D[..., :0])):
+    if n >= 2 and is_writeable_array(xp.empty(0, device=device_of(D))):
         return xp.concat([D[..., i, i + 1 :] for i in range(n - 1)], axis=-1)
     # A library whose arrays never change compiles each slice, so it gathers instead.
     rows = xp.arange(n, device=device_of(D))

@@ -40,7 +40,7 @@ def _shuffled_values(setting: Setting, seed: int, values: Array, offset: int) ->
     if not may_have_nan(backend, rows):
         return xp.take_along_axis(rows, xp.argsort(keys, axis=1, stable=False), axis=1).mT
     is_missing = xp.isnan(rows)
-    order = xp.argsort(xp.where(is_missing, 2**62, keys), axis=1, stable=False)
+    order = xp.argsort(xp.where(is_missing, xp.iinfo(keys.dtype).max, keys), axis=1, stable=False)
     places = xp.argsort(xp.astype(is_missing, xp.int8), axis=1, stable=True)
     return backend.unsort(xp.take_along_axis(rows, order, axis=1), places).mT
 
