@@ -25,6 +25,7 @@ from gpuprox._backends.fused.operation import Operation, with_leading_axis
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.native import cpu_backend, cuda_backend
 from gpuprox._backends.portable.backend import Portable
+from gpuprox._backends.subnormals import keeping_subnormals
 from gpuprox._types import Array
 
 
@@ -106,7 +107,8 @@ def _run_into(backend: Backend, operation: Operation, outs: Sequence[Array], arr
 
 
 def _run_on_cpu(operation: Operation, context: Any, outs: Sequence[Any], *buffers: Any) -> None:
-    _run_into(cpu_backend(), operation, list(map(np.asarray, outs)), list(map(np.asarray, buffers)))
+    with keeping_subnormals():
+        _run_into(cpu_backend(), operation, list(map(np.asarray, outs)), list(map(np.asarray, buffers)))
 
 
 def _run_on_gpu(operation: Operation, context: Any, outs: Sequence[Any], *buffers: Any) -> None:

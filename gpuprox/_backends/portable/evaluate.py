@@ -11,7 +11,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
 from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
-from gpuprox._inputs.arrays import detached
+from gpuprox._inputs.arrays import detached, requires_grad
 from gpuprox._inputs.integers import integer_difference, may_be_rounded
 from gpuprox._types import Array
 
@@ -79,6 +79,8 @@ class Evaluation:
         return self.known[n]
 
     def _number(self, value: float | Array) -> Array:
+        if requires_grad(value):  # PyTorch's `asarray` warns of a gradient, or drops it
+            return self.xp.astype(value, self.dtype, copy=False)
         return self.xp.asarray(value, dtype=self.dtype, device=self.backend.device)
 
     def _compute(self, n: Node) -> Array:
@@ -158,8 +160,15 @@ class Evaluation:
             return xp.where(first == 0, power_of_zero, function(xp.where(first == 0, one, first), last))
         if n.op == "divide":
             by_zero = xp.where(first > 0, math.inf * one, xp.where(first < 0, -math.inf * one, math.nan * one))
-            return xp.where(last == 0, by_zero, first / xp.where(last == 0, one, last))
+            return xp.where(last == 0, by_zero, self._quotient(n, first, xp.where(last == 0, one, last)))
         return function(*arguments)
+
+    def _quotient(self, n: Node, dividend: Array, divisor: Array) -> Array:
+        """JAX's derivative squares the divisor, so one that rescales a whole row is first brought to 1."""
+        if not n.per_column or n.args[1].per_column:
+            return dividend / divisor
+        size = self.xp.where(self.xp.isfinite(divisor), detached(divisor), self._number(1))
+        return (dividend / size) / (divisor / size)
 
     def _terms(self, term: Node) -> Array:
         """A value for each column. These are the large arrays, so each is dropped after its last use."""
