@@ -32,6 +32,8 @@ def result_dtype(arrays: tuple[Array, ...], widest: str = "float64") -> str:
 
 def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     """As NumPy's, which would fix the sizes that a compiler keeps symbolic."""
+    if not any(shapes):
+        return ()
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         first, *others = [size for size in sizes if size != 1] or [1]

@@ -46,6 +46,10 @@ def _is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _has_leaves(tensors: Sequence[Array]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def _layers(tensor: Array) -> list[Array]:
     """The tensor, and each that it wraps for a transform."""
     layers = [tensor]
@@ -83,8 +87,7 @@ def backend_for(tensors: Sequence[Array]) -> Backend | None:
     """None if the tensors are plain and nothing follows their operations, so that their memory can be borrowed."""
     device = tensors[0].device
     can_read_values = _can_read_values(tensors) and not any(map(is_traced, tensors))
-    has_leaves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    is_followed = has_leaves or not can_read_values or _is_forward_mode() or bool(_transforms())
+    is_followed = _has_leaves(tensors) or not can_read_values or _is_forward_mode() or bool(_transforms())
     if not _can_use_kernels(tensors):
         return _portable(device, can_read_values, needs_gradients=is_followed)
     return _fused(device, can_read_values) if is_followed else None
@@ -113,9 +116,11 @@ def _portable(device: Any, can_read_values: bool, needs_gradients: bool) -> Back
 def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
     if _needs_array_code(operation, tensors):
         return _array_code(operation, tensors)(*tensors)
-    if _is_recording() and not _transforms():
+    if _transforms():
+        return _TransformedKernel.apply(operation, *tensors)
+    if _is_recording():
         return torch.ops.gpuprox.run(tensors, to_text(operation))
-    if _transforms() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    if _has_leaves(tensors):
         return _Kernel.apply(operation, *tensors)
     return _run(operation, tensors)
 
@@ -178,7 +183,23 @@ def _gradients(context: Any, cotangents: Sequence[Array], is_wanted: Sequence[bo
 
 
 class _Kernel(torch.autograd.Function):
-    """An operation for autograd and `torch.func`, which does not support an operator's own backward formula."""
+    """An operation for plain autograd. With no `setup_context` and no operator, a call takes less time."""
+
+    @staticmethod
+    def forward(context: Any, operation: Operation, *tensors: Array) -> tuple[Array, ...]:
+        outputs = _run(operation, tensors)
+        _save(context, operation, tensors, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Array) -> tuple[Array | None, ...]:
+        return None, *_gradients(context, cotangents, context.needs_input_grad[1:])
+
+
+class _TransformedKernel(torch.autograd.Function):
+    """An operation for `torch.func`, which needs `setup_context` and cannot use an operator's backward formula."""
+
+    backward = staticmethod(_Kernel.backward)
 
     @staticmethod
     def forward(operation: Operation, *tensors: Array) -> tuple[Array, ...]:
@@ -189,10 +210,6 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], output: Sequence[Array]) -> None:
         _save(context, inputs[0], inputs[1:], output)
-
-    @staticmethod
-    def backward(context: Any, *cotangents: Array) -> tuple[Array | None, ...]:
-        return None, *_gradients(context, cotangents, context.needs_input_grad[1:])
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Array) -> tuple[Any, Any]:

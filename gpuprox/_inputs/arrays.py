@@ -6,6 +6,7 @@ import copy
 import mmap
 import numbers
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,15 @@ _LIBRARY_OF_PACKAGE = {
 
 def library(value: Any) -> str:
     """The library that an array comes from. A subclass counts as its base."""
-    if isinstance(value, np.ndarray):
+    own_type: type = type(value)
+    return _library_of_type(own_type)
+
+
+@lru_cache(maxsize=256)
+def _library_of_type(own_type: type) -> str:
+    if issubclass(own_type, np.ndarray):
         return "numpy"
-    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    packages = [kind.__module__.partition(".")[0] for kind in own_type.__mro__]
     return next((_LIBRARY_OF_PACKAGE[name] for name in packages if name in _LIBRARY_OF_PACKAGE), packages[0])
 
 

@@ -52,12 +52,12 @@ class Operation:
                 numbers.append((name, value))
             else:
                 arrays[name] = xp.astype(value, getattr(xp, job.program.compute_dtype))
-        limits = job.limits.unreported
         operation = Operation(
-            kind, job.program, tuple(arrays), tuple(numbers), limits, job.is_symmetric, job.diagonal, k
+            kind, job.program, tuple(arrays), tuple(numbers), job.limits.unreported, job.is_symmetric, job.diagonal, k
         )
         ndim = max(array.ndim for array in arrays.values())
-        return operation, [a if a.ndim == ndim else a[(None,) * (ndim - a.ndim)] for a in arrays.values()]
+        aligned = [a if a.ndim == ndim else a[(None,) * (ndim - a.ndim)] for a in arrays.values()]
+        return operation, aligned
 
     def backward(self, is_wanted: Sequence[bool]) -> Operation:
         return replace(self, wanted=tuple(name for name, wanted in zip(self.operands, is_wanted) if wanted))
