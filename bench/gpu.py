@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import gpuprox as gp
+from bench.gradients import torch_case
 from bench.harness import Case, Clock, Part, Timed, agree, cupy, distance, peer, torch
 from bench.information import minepy, same_corner
 from bench.tables import mixed_table
@@ -141,7 +142,15 @@ def search_cases():
             )
 
 
+def gradient_cases():
+    (_, a), (_, b) = rows(1500, 64, seed=0), rows(1500, 64, seed=1)
+    yield torch_case(
+        "p = 1", (a, b), lambda x, y: gp.cdist(x, y, "cityblock"), "torch.cdist", lambda x, y: torch.cdist(x, y, 1), 10
+    )
+
+
 def cases():
     yield from matrix_cases()
     yield from table_cases()
     yield from search_cases()
+    yield from gradient_cases()

@@ -57,7 +57,7 @@ def test_derivatives_of_every_measure(name, rng):
 @pytest.mark.parametrize("name", [name for name in MEASURES if name not in SMOOTH])
 def test_flat_measures_have_gradients_for_their_weights(name, rng):
     function, (x, y, w) = measure_case(name, rng)
-    x, y = (torch.tensor(array.round()) for array in (x, y))
+    x, y = (torch.tensor(array if name == "spearman" else array.round()) for array in (x, y))
     assert torch.autograd.gradcheck(lambda w: function(x, y, w), leaves(w), check_forward_ad=True, fast_mode=True)
 
 

@@ -144,7 +144,7 @@ class Moments:
     def deviation(self, ddof: int = 1) -> Array:
         xp = array_namespace(self.mean)
         squares = diagonal_of(xp, self.scatter)[..., None, :] if self.full else self.scatter
-        return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * xp.sign(squares)
+        return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * xp.astype(squares > 0, squares.dtype)
 
     def correlation(self) -> Array:
         """With zeros for a constant column."""
