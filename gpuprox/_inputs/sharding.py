@@ -21,10 +21,11 @@ def device_of(array: Array) -> Any:
 
 
 def without_explicit_sharding(array: Array) -> Array:
-    """A copy on each device, if the array's mesh has explicit axes. JAX refuses to sort or multiply along those."""
+    """The same shards, on a mesh whose axes are automatic. JAX refuses to sort or multiply along explicit ones."""
     if not (is_sharded(array) and hasattr(array.sharding, "mesh")):
         return array
     jax, mesh = sys.modules["jax"], array.sharding.mesh
     if not getattr(mesh, "explicit_axes", ()):
         return array
-    return jax.device_put(array, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+    automatic = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    return jax.device_put(array, jax.sharding.NamedSharding(automatic, array.sharding.spec))
