@@ -57,6 +57,13 @@ def require_extension(xp: Namespace, extension: str, purpose: str) -> None:
         )
 
 
+def sign_of(xp: Namespace, values: Array) -> Array:
+    """As `xp.sign`, which for PyTorch assigns through a mask, and so fails under `vmap`."""
+    ones = xp.ones_like(values)
+    nan_or_zero = xp.where(xp.isnan(values), values, xp.zeros_like(values))
+    return xp.where(values > 0, ones, xp.where(values < 0, -ones, nan_or_zero))
+
+
 def diagonal_of(xp: Namespace, matrices: Array) -> Array:
     """Of square matrices. The standard has this only in `linalg`, which a library may lack."""
     if hasattr(xp, "linalg"):

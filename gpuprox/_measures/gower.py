@@ -12,7 +12,7 @@ from gpuprox._messages import columns_where
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Extremes
 from gpuprox._pairwise.context import FitContext
-from gpuprox._types import Array, Namespace, bool_as_uint8
+from gpuprox._types import Array, Namespace, bool_as_uint8, sign_of
 from gpuprox.measure import SEMIMETRIC, Measure
 
 KINDS = ("numeric", "ordinal", "nominal", "binary", "asymmetric", "ignore")
@@ -124,8 +124,8 @@ def _encode(
 ) -> Array:
     rows = difference(xp, rows, _origin)
     # A finite stand-in is beyond every range too, and is at 0 from itself.
-    scaled = xp.where(xp.isinf(rows), xp.sign(rows) * _infinity, rows * _factors)
-    return xp.where(_presence, xp.abs(xp.sign(rows)), scaled)
+    scaled = xp.where(xp.isinf(rows), sign_of(xp, rows) * _infinity, rows * _factors)
+    return xp.where(_presence, xp.abs(sign_of(xp, rows)), scaled)
 
 
 def _mostly_missing(xp: Namespace, rows: Array, is_counted: Array) -> tuple[str, Array]:

@@ -121,5 +121,5 @@ def bin_numbers(backend: Backend, columns: Array, cuts: Array) -> Array:
         return xp.astype(xp.stack(found, axis=-1), xp.int32)
     numbers = xp.zeros(columns.shape, dtype=xp.int8, device=backend.device)
     for k in range(cuts.shape[-1]):
-        numbers += xp.astype(columns > cuts[:, k] * 1, xp.int8)
+        numbers = numbers + xp.astype(columns > cuts[:, k] * 1, xp.int8)
     return numbers

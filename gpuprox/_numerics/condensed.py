@@ -11,7 +11,7 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.devices import gpu_number
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._backends.operands import Lookup, Positions
-from gpuprox._inputs.arrays import is_traced, is_unreadable
+from gpuprox._inputs.arrays import is_traced, is_unreadable, may_have_derivatives
 from gpuprox._inputs.sharding import device_of
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, diagonal_of
@@ -113,7 +113,7 @@ def to_square(D: Array) -> Array:
     if (square := _by_kernel(_gather_square, D, n)) is not None:
         return square
     out = xp.zeros((*D.shape[:-1], n, n), dtype=D.dtype, device=device_of(D))
-    if size and (not is_writeable_array(out) or getattr(D, "requires_grad", False)):
+    if size and (not is_writeable_array(out) or may_have_derivatives(D)):
         j = xp.arange(n, device=device_of(D))
         i = j[:, None]
         places = _place_of(xp, n, i, j)

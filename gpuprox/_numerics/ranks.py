@@ -36,7 +36,8 @@ def run_bounds(backend: Backend, is_start: Array) -> tuple[Array, Array]:
     if backend.can_read_values:
         starts = xp.nonzero(flat)[0]
     else:  # a shape cannot depend on values, so the list of runs is padded to the number of places
-        starts = xp.searchsorted(run_numbers, backend.arange(flat.shape[0]))
+        places = xp.zeros_like(run_numbers) + backend.arange(flat.shape[0])  # `vmap` warns if only one side is mapped
+        starts = xp.searchsorted(run_numbers, places)
     starts = xp.astype(starts, backend.index_dtype, copy=False) % width
     next_starts = xp.roll(starts, -1)
     ends = xp.where(next_starts == 0, width, next_starts)

@@ -13,7 +13,7 @@ from gpuprox._inputs.arrays import count_of, is_sparse, number_of
 from gpuprox._inputs.limits import Share
 from gpuprox._messages import one_of, warn
 from gpuprox._ranges import blocks_of
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, sign_of
 from gpuprox.association._codes import ENCODING_BYTES_PER_VALUE, Codes, encode, refuse_fractions, value_range
 from gpuprox.association._counting import joint_levels, joint_sums, x_log_x
 from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
@@ -180,7 +180,7 @@ def _of_table(setting: Setting, table: Array) -> Entropies:
         cells = _as_counts(setting, table)
         margins = [xp.sum(cells, axis=axis) for axis in (1, 0)]
     x, y, joint = (_entropy_of_counts(setting, xp.reshape(counts, (-1, 1))) for counts in (*margins, cells))
-    return Entropies(x, y, joint, lambda: xp.minimum(*(xp.sum(xp.sign(margin)) for margin in margins)))
+    return Entropies(x, y, joint, lambda: xp.minimum(*(xp.sum(sign_of(xp, margin)) for margin in margins)))
 
 
 # Statistics of a pair.

@@ -18,7 +18,7 @@ from gpuprox._compiler.reductions import Matrix
 from gpuprox._compiler.trace import Symbol
 from gpuprox._inputs.arrays import count_of, is_sparse
 from gpuprox._numerics.blocks import map_rows
-from gpuprox._types import Array, Namespace, require_extension
+from gpuprox._types import Array, Namespace, require_extension, sign_of
 from gpuprox.association._variables import Setting
 from gpuprox.features._base import Transformer
 from gpuprox.features._centre import Centre
@@ -49,7 +49,7 @@ def _with_fixed_signs(xp: Namespace, components: Array) -> Array:
     sizes = xp.abs(components)
     is_largest = sizes >= xp.max(sizes, axis=1, keepdims=True) * (1 - _TIE_TOLERANCE)
     first = xp.argmax(xp.astype(is_largest, xp.int8), axis=1, keepdims=True)
-    return components * xp.sign(xp.take_along_axis(components, first, axis=1))
+    return components * sign_of(xp, xp.take_along_axis(components, first, axis=1))
 
 
 def _checked_product(setting: Setting, rows: Array, product: Array) -> Array:
@@ -204,7 +204,7 @@ class PCA(_Decomposition):
         axes = self._components(setting)
         if self.whiten:
             deviations = to_backend(self._score_deviations)
-            reciprocals = xp.sign(deviations) / xp.where(deviations > 0, deviations, 1.0)
+            reciprocals = sign_of(xp, deviations) / xp.where(deviations > 0, deviations, 1.0)
             axes = xp.astype(axes * reciprocals, axes.dtype)
         if is_sparse(rows):
             return centred_product(setting, rows, mean, to_backend(self._has_large_mean), axes)
