@@ -267,6 +267,16 @@ def test_autograd_notices_a_write_to_out():
         loss.backward()
 
 
+def test_the_result_may_be_written_to_before_the_backward_pass():
+    def loss(x, write):
+        return write(gp.cdist(x), 2).sin().sum()
+
+    (x,) = leaves(*rows(4))
+    expected = torch.autograd.grad(loss(x, torch.mul), x)
+    all_close(torch.autograd.grad(loss(x, torch.Tensor.mul_), x), expected)
+    all_close([torch.func.grad(loss)(x, torch.Tensor.mul_)], expected)
+
+
 def test_a_differentiable_search_holds_no_matrix(spy):
     from gpuprox._backends import torch as backend
 

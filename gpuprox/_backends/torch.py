@@ -117,7 +117,8 @@ def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
     if _needs_array_code(operation, tensors):
         return _array_code(operation, tensors)(*tensors)
     if _transforms():
-        return _TransformedKernel.apply(operation, *tensors)
+        outputs = _TransformedKernel.apply(operation, *tensors)
+        return [output.clone() if output.requires_grad else output for output in outputs]  # the caller may write to it
     if _is_recording():
         return torch.ops.gpuprox.run(tensors, to_text(operation))
     if _has_leaves(tensors):
@@ -171,8 +172,10 @@ def _save(context: Any, operation: Operation, tensors: Sequence[Array], outputs:
     context.save_for_backward(*tensors, *(outputs if context.has_kernel else ()))
 
 
-def _gradients(context: Any, cotangents: Sequence[Array], is_wanted: Sequence[bool]) -> list[Array | None]:
-    operation, saved = context.operation, context.saved_tensors
+def _gradients(
+    context: Any, saved: Sequence[Array], cotangents: Sequence[Array], is_wanted: Sequence[bool]
+) -> list[Array | None]:
+    operation = context.operation
     if context.has_kernel:
         *tensors, result = saved
         gradients = apply(operation.backward(is_wanted), [*tensors, result.detach(), *cotangents])
@@ -188,18 +191,24 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, operation: Operation, *tensors: Array) -> tuple[Array, ...]:
         outputs = _run(operation, tensors)
-        _save(context, operation, tensors, outputs)
+        # The caller may write to the result, as `fill_diagonal_` does. `data` hides that from autograd, which would
+        # raise, and an empty tensor that shares the result's version counter shows it to the backward pass.
+        _save(context, operation, tensors, [output.data for output in outputs])
+        context.watch = outputs[0].detach()
+        context.watch.data = outputs[0].new_empty(0)
+        context.version = context.watch._version
         return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *cotangents: Array) -> tuple[Array | None, ...]:
-        return None, *_gradients(context, cotangents, context.needs_input_grad[1:])
+        saved = context.saved_tensors
+        if context.has_kernel and context.watch._version != context.version:
+            saved = *saved[:-1], *_run(context.operation, saved[:-1])
+        return None, *_gradients(context, saved, cotangents, context.needs_input_grad[1:])
 
 
 class _TransformedKernel(torch.autograd.Function):
     """An operation for `torch.func`, which needs `setup_context` and cannot use an operator's backward formula."""
-
-    backward = staticmethod(_Kernel.backward)
 
     @staticmethod
     def forward(operation: Operation, *tensors: Array) -> tuple[Array, ...]:
@@ -210,6 +219,10 @@ class _TransformedKernel(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], output: Sequence[Array]) -> None:
         _save(context, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Array) -> tuple[Array | None, ...]:
+        return None, *_gradients(context, context.saved_tensors, cotangents, context.needs_input_grad[1:])
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Array) -> tuple[Any, Any]:
@@ -238,7 +251,7 @@ def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: list[Array]) -> 
 
 
 def _operator_gradients(context: Any, cotangents: list[Array]) -> tuple[list[Array | None], None]:
-    return _gradients(context, cotangents, context.needs_input_grad[0]), None
+    return _gradients(context, context.saved_tensors, cotangents, context.needs_input_grad[0]), None
 
 
 torch.library.register_autograd("gpuprox::run", _operator_gradients, setup_context=_save_for_operator)

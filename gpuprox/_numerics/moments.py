@@ -6,12 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_lazy_array
 
-from gpuprox._inputs.arrays import is_unreadable
+from gpuprox._inputs.arrays import is_traced
 from gpuprox._inputs.sharding import device_of
 from gpuprox._numerics.exact import difference
 from gpuprox._types import Array, Namespace, bool_as_uint8, diagonal_of, sign_of, widest_float
+
+
+def _is_lazy(array: Array) -> bool:
+    return is_lazy_array(array) or is_traced(array)
 
 
 def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
@@ -35,7 +39,7 @@ class Extremes:
         rows = bool_as_uint8(xp, rows)
         low = _folded(xp, xp.min, rows)
         high = _folded(xp, xp.max, rows)
-        if xp.isdtype(rows.dtype, "real floating") and (is_unreadable(low) or bool(xp.any(xp.isnan(low)))):
+        if xp.isdtype(rows.dtype, "real floating") and (_is_lazy(low) or bool(xp.any(xp.isnan(low)))):
             low = _folded(xp, xp.min, xp.where(xp.isnan(rows), math.inf, rows))
             high = _folded(xp, xp.max, xp.where(xp.isnan(rows), -math.inf, rows))
         return Extremes(low, high)
@@ -64,7 +68,7 @@ class Moments:
     def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
         """With `narrow`, float32 rows are centred and multiplied in float32."""
         rows = bool_as_uint8(xp, rows)
-        if is_unreadable(rows):
+        if _is_lazy(rows):
             return Moments._of_any(xp, rows, full)
         ordinary = Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
         return ordinary or Moments._of_any(xp, rows, full)
