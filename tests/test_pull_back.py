@@ -29,6 +29,7 @@ OWN_MEASURES = [
         finish=lambda xp, total, largest: xp.log1p(total) * largest,
     ),
     gp.Measure("root_of_max", lambda xp, a, b: (a - b) ** 2, "max", finish=lambda xp, top: xp.sqrt(top)),
+    gp.Measure("capped", lambda xp, a, b: (a - b) ** 2, finish=lambda xp, total: xp.sqrt(xp.clip(total, max=0.02))),
     gp.Measure("by_position", term=lambda xp, a, b: (a - b) ** 2 * a[..., 1] + b[..., 0] * a),
     gp.Measure("linear", term=lambda xp, a, b: a - 3 * b, finish=lambda xp, total: total**2),
     gp.Measure("soft", lambda xp, a, b, *, s: xp.tanh(s * (a - b) ** 2), parameters={"s": 0.7}),

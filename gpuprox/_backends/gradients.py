@@ -12,12 +12,12 @@ import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.backward import Backward, backward, repairs_taken
-from gpuprox._compiler.derivatives import Path, without_nan_marks
+from gpuprox._compiler.backward import Backward, Part, backward, repairs_taken
+from gpuprox._compiler.derivatives import Path, may_repair_equal_rows, without_nan_marks
 from gpuprox._compiler.graph import Node, Y, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Paired, SumOverY
-from gpuprox._ranges import Block, blocks_of
+from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
 _SPARE_MATRICES = 3  # beside the coefficients: copies of the cotangent and the result, and a part that is being summed
@@ -59,6 +59,11 @@ def _wanted_leaves(program: Program, wanted: Wanted) -> frozenset[Node]:
     return frozenset(n for n in nodes if by_op.get(n.op) or (n.op == "scalar" and n.value in wanted.scalars))
 
 
+@lru_cache(maxsize=1024)
+def _may_repair_diagonal(program: Program) -> bool:
+    return may_repair_equal_rows(program.outputs[0])
+
+
 def _with_one_batch_axis(array: Array, other_axes: int = 2) -> Array:
     split = array.ndim - other_axes
     return array.reshape(math.prod(array.shape[:split]), *array.shape[split:])
@@ -88,152 +93,169 @@ class _Operand:
             gradient[source] += part[self._xp.asarray(np.flatnonzero(sources == source))].sum(axis=0, dtype="float64")
 
 
-class _PullBack:
-    """Owns the gradients of one job while its blocks add to them. All arrays here have exactly one batch axis."""
+class _Pairs(NamedTuple):
+    """The result and the cotangent of some pairs, as a kind of reduction lays them out, with one batch axis."""
 
-    def __init__(self, backend: Backend, job: Job, kind: Kind, wanted: Wanted) -> None:
+    kind: Kind
+    result: Array
+    cotangent: Array
+    skips_diagonal: bool = False
+
+
+class _Place(NamedTuple):
+    """Where a block of pairs lies."""
+
+    batches: slice
+    x_rows: slice
+    y_rows: slice
+
+
+def _with_adjacent_values(backend: Backend, array: Array, dtype: str) -> Array:
+    """As a kernel loads vectors of them. What is repeated along the other axes is copied only once."""
+    if array.dtype == dtype and array.strides[-1] == array.itemsize and min(array.strides) >= 0:
+        return array
+    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])]
+    return backend.xp.broadcast_to(backend.contiguous(distinct, dtype), array.shape)
+
+
+def _above_diagonal(backend: Backend, condensed: Array, place: _Place, filler: float, dtype: str) -> Array:
+    """A block of the square that a condensed array stands for, with `filler` where that has no pair."""
+    start, stop, n = place.x_rows.start, place.x_rows.stop, place.y_rows.stop
+    first, last = (math.comb(n, 2) - math.comb(n - row, 2) for row in (start, stop))
+    values = condensed[place.batches, first:last]
+    block = backend.xp.full((len(values), stop - start, n - start), filler, dtype=dtype)
+    is_above = backend.arange(start, stop)[:, None] < backend.arange(start, n)
+    block[backend.xp.broadcast_to(is_above, block.shape)] = values.reshape(-1)
+    return block
+
+
+def _pair_operands(backend: Backend, pairs: _Pairs, place: _Place, dtype: str) -> tuple[Array, Array]:
+    """The cotangent and the result of a block. A pair that does not count has a NaN result."""
+    if pairs.kind is Condensed:
+        cotangent = _above_diagonal(backend, pairs.cotangent, place, 0, dtype)
+        return cotangent, _above_diagonal(backend, pairs.result, place, math.nan, dtype)
+    result = pairs.result[place.batches, place.x_rows]
+    if pairs.skips_diagonal:
+        result = backend.fill_diagonal(result.copy(), place.x_rows.start, math.nan)
+    cotangent = pairs.cotangent[place.batches, place.x_rows]
+    return _with_adjacent_values(backend, cotangent, dtype), _with_adjacent_values(backend, result, dtype)
+
+
+def _of_each_pair(backend: Backend, program: Program, block: Job, is_paired: bool) -> Array:
+    return backend.run(block._replace(program=program), Paired() if is_paired else Matrix())
+
+
+def _summed(backend: Backend, part: Part, block: Job, is_paired: bool) -> Array:
+    """A part, summed for each row of x over the pairs that it is in. For a leaf of y, for each row of y."""
+    if not part.leaf.per_column:
+        values = _of_each_pair(backend, part.program, block, is_paired)
+        other_row = 1 if part.leaf.op == "y_at" else 2
+        return values if is_paired else values.sum(axis=other_row, dtype="float64")
+    x, y, operands = block.x, block.y, block.pair_operands
+    if part.leaf is Y:
+        x, y = y, x
+        operands = tuple(operand.swapaxes(1, -1) for operand in operands)
+    return backend.run(block._replace(program=part.program, x=x, y=y, pair_operands=operands), SumOverY(is_paired))
+
+
+def _sums(backend: Backend, plan: Backward, block: Job, is_paired: bool) -> list[Array]:
+    for program in plan.coefficients:
+        coefficient = _of_each_pair(backend, program, block, is_paired)
+        block = block._replace(pair_operands=(*block.pair_operands, coefficient))
+    return [_summed(backend, part, block, is_paired) for part in plan.parts]
+
+
+def _are_finite(backend: Backend, arrays: list[Array]) -> bool:
+    """This waits for a GPU only once."""
+    return bool(reduce(operator.and_, (backend.xp.isfinite(array).all() for array in arrays), True))
+
+
+def _next_path(backend: Backend, path: Path, block: Job, is_paired: bool) -> Path:
+    repairs = repairs_taken(block.program)
+    if path is Path.GUARDED or (repairs and _of_each_pair(backend, repairs, block, is_paired).any()):
+        return Path.REPAIRED
+    return Path.GUARDED
+
+
+class _PullBack:
+    """Owns the gradients of one job, while blocks of its pairs add to them."""
+
+    def __init__(self, backend: Backend, job: Job, wanted: Wanted) -> None:
         self.backend = backend
-        self.xp = backend.xp
         self.job = job
-        self.kind = kind
         self.dtype = job.program.compute_dtype
         self.leaves = _wanted_leaves(job.program, wanted)
         table = job.batch_table()
-        self.batch_count = len(table)
         self.x = _Operand(backend, job.x.values, table[:, 0], wanted.x)
         self.y = _Operand(backend, job.y.values, table[:, 1], wanted.y)
         self.columns = None
         if job.column_operands is not None:
             self.columns = _Operand(backend, job.column_operands, table[:, 2], wanted.column_operands)
-        self.scalars = {name: self.xp.zeros((), dtype="float64") for name in wanted.scalars}
+        self.scalars = {name: backend.xp.zeros((), dtype="float64") for name in wanted.scalars}
 
     def gradients(self) -> Gradients:
         columns = self.columns.gradient if self.columns else None
         scalars = {name: total.astype(self.dtype) for name, total in self.scalars.items()}
         return Gradients(self.x.gradient, self.y.gradient, columns, scalars)
 
-    # Blocks.
+    def add_pairs(self, pairs: _Pairs) -> None:
+        whole = _Place(slice(0, len(pairs.result)), slice(0, self.job.x.count), slice(0, self.job.y.count))
+        self._add_blocks(pairs, whole, Path.FAST)
 
-    def _blocks(self, plan: Backward, batches: Block, x_rows: Block) -> Iterator[tuple[Block, Block]]:
-        """Split these batches and rows of x to fit in memory. The threads have no say, so they change no bit."""
-        job = self.job
-        numbers = self.backend.block_bytes(job.limits) / np.dtype(self.dtype).itemsize
-        pairs_per_row = 1 if self.kind is Paired else job.y.count
-        row_numbers = (len(plan.coefficients) + _SPARE_MATRICES) * pairs_per_row + _SPARE_ROWS * job.x.width
+    def _add_blocks(self, pairs: _Pairs, whole: _Place, path: Path) -> None:
+        """A block whose gradients are not finite is done again, by a path that allows for more."""
+        plan = backward(self.job.program, self.leaves, path)
+        is_paired = pairs.kind is Paired
+        for place in self._blocks(pairs.kind, whole, len(plan.coefficients)):
+            block = self._block_job(pairs, place)
+            sums = _sums(self.backend, plan, block, is_paired)
+            if path is Path.REPAIRED or _are_finite(self.backend, sums):
+                for part, total in zip(plan.parts, sums):
+                    self._add(part.leaf, total if part.factor == 1 else total * part.factor, place)
+            else:
+                self._add_blocks(pairs, place, _next_path(self.backend, path, block, is_paired))
+
+    def _blocks(self, kind: Kind, whole: _Place, coefficient_count: int) -> Iterator[_Place]:
+        """Split by batches and rows of x, to fit in memory. The threads have no say, so they change no bit."""
+        m, width = self.job.y.count, self.job.x.width
+        numbers = self.backend.block_bytes(self.job.limits) / self.job.x.values.itemsize
+        pairs_per_row = 1 if kind is Paired else m
+        row_numbers = (coefficient_count + _SPARE_MATRICES) * pairs_per_row + _SPARE_ROWS * width
+        batch_numbers = row_numbers * (whole.x_rows.stop - whole.x_rows.start) + _SPARE_ROWS * m * width
         rows = numbers / row_numbers
-        if self.kind is Condensed:
-            rows = min(rows, max(_MIN_CONDENSED_ROWS, job.x.count / _CONDENSED_BLOCKS))
-        batch_numbers = row_numbers * (x_rows[1] - x_rows[0]) + _SPARE_ROWS * job.y.count * job.x.width
-        for batch_block in _split(batches, numbers / max(1, batch_numbers)):
-            for x_block in _split(x_rows, rows):
-                yield batch_block, x_block
+        if kind is Condensed:
+            rows = min(rows, max(_MIN_CONDENSED_ROWS, m / _CONDENSED_BLOCKS))
+        for batches in _split(whole.batches, numbers / batch_numbers):
+            for x_rows in _split(whole.x_rows, rows):
+                first_y = x_rows.start if kind is Condensed else 0
+                yield _Place(batches, x_rows, x_rows if kind is Paired else slice(first_y, m))
 
-    def _y_rows(self, x_rows: slice) -> slice:
-        if self.kind is Paired:
-            return x_rows
-        return slice(x_rows.start if self.kind is Condensed else 0, self.job.y.count)
-
-    def _pair_operand(self, array: Array, x_rows: slice, filler: float) -> Array:
-        """A block of the result or the cotangent. A condensed one is spread above a diagonal, with `filler` below."""
-        if self.kind is not Condensed:
-            return self._with_adjacent_values(array[:, x_rows])
-        n, start, stop = self.job.x.count, x_rows.start, x_rows.stop
-        first, last = (math.comb(n, 2) - math.comb(n - row, 2) for row in (start, stop))
-        block = self.xp.full((len(array), stop - start, n - start), filler, dtype=self.dtype)
-        is_above = self.backend.arange(start, stop)[:, None] < self.backend.arange(start, n)
-        block[self.xp.broadcast_to(is_above, block.shape)] = array[:, first:last].reshape(-1)
-        return block
-
-    def _with_adjacent_values(self, array: Array) -> Array:
-        """In the compute dtype, and as vectors can be loaded. What is repeated along the other axes is copied once."""
-        if array.dtype == self.dtype and array.strides[-1] == array.itemsize:
-            return array
-        distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])]
-        return self.xp.broadcast_to(self.backend.contiguous(distinct, self.dtype), array.shape)
-
-    def _block_job(self, result: Array, cotangent: Array, batches: slice, x_rows: slice) -> Job:
+    def _block_job(self, pairs: _Pairs, place: _Place) -> Job:
         return Job(
             self.job.program,
-            Rows(self.x.read(batches, x_rows)),
-            Rows(self.y.read(batches, self._y_rows(x_rows))),
-            self.columns.read(batches, slice(None)) if self.columns else None,
+            Rows(self.x.read(place.batches, place.x_rows)),
+            Rows(self.y.read(place.batches, place.y_rows)),
+            self.columns.read(place.batches, slice(None)) if self.columns else None,
             self.job.scalars,
             self.job.limits.unreported,
-            pair_operands=(
-                self._pair_operand(cotangent[batches], x_rows, 0),
-                self._pair_operand(result[batches], x_rows, math.nan),
-            ),
+            pair_operands=_pair_operands(self.backend, pairs, place, self.dtype),
         )
 
-    def add_blocks(self, result: Array, cotangent: Array, batches: Block, x_rows: Block, path: Path) -> None:
-        """A block whose gradients are not finite is done again by a path that allows for more."""
-        plan = backward(self.job.program, self.leaves, path)
-        for batch_block, x_block in self._blocks(plan, batches, x_rows):
-            where = slice(*batch_block), slice(*x_block)
-            block = self._block_job(result, cotangent, *where)
-            sums = self._sums(plan, block)
-            if path is Path.REPAIRED or self._are_finite(sums):
-                for part, total in zip(plan.parts, sums):
-                    self._add(part.leaf, total * part.factor, *where)
-            else:
-                self.add_blocks(result, cotangent, batch_block, x_block, self._next_path(path, block))
-
-    def _are_finite(self, arrays: list[Array]) -> bool:
-        """This waits for a GPU only once."""
-        return bool(reduce(operator.and_, (self.xp.isfinite(array).all() for array in arrays), True))
-
-    def _next_path(self, path: Path, block: Job) -> Path:
-        repairs = repairs_taken(self.job.program)
-        if path is Path.GUARDED or (repairs and self._of_each_pair(repairs, block).any()):
-            return Path.REPAIRED
-        return Path.GUARDED
-
-    # One block.
-
-    def _of_each_pair(self, program: Program, block: Job) -> Array:
-        return self.backend.run(block._replace(program=program), Paired() if self.kind is Paired else Matrix())
-
-    def _sums(self, plan: Backward, block: Job) -> list[Array]:
-        """Each part, summed over the pairs that a row is in."""
-        coefficients = tuple(self._of_each_pair(program, block) for program in plan.coefficients)
-        with_coefficients = block._replace(pair_operands=block.pair_operands + coefficients)
-        sums = []
-        for leaf, program, _ in plan.parts:
-            if leaf.per_column:
-                sums.append(self._sum_per_column(with_coefficients._replace(program=program), leaf))
-            elif self.kind is Paired:
-                sums.append(self._of_each_pair(program, block))
-            else:
-                other_row = -2 if leaf.op == "y_at" else -1
-                sums.append(self._of_each_pair(program, block).sum(axis=other_row, dtype="float64"))
-        return sums
-
-    def _sum_per_column(self, block: Job, leaf: Node) -> Array:
-        if leaf is Y:
-            block = block._replace(x=block.y, y=block.x)
-        if self.kind is Paired:
-            return self.backend.run(block, SumOverY(is_paired=True))
-        if leaf is Y:
-            block = block._replace(pair_operands=tuple(operand.swapaxes(1, 2) for operand in block.pair_operands))
-        return self.backend.run(block, SumOverY())
-
-    def _add(self, leaf: Node, total: Array, batches: slice, x_rows: slice) -> None:
-        if leaf.op == "scalar":
-            self.scalars[leaf.value] += total.sum(dtype="float64")
-        elif leaf.op == "column":
-            assert self.columns
-            self.columns.add(batches, (leaf.value,), total.sum(axis=1, dtype="float64"))
-        else:
-            columns = slice(None) if leaf.per_column else leaf.value
-            if leaf.op in ("x", "x_at"):
-                self.x.add(batches, (x_rows, columns), total)
-            else:
-                self.y.add(batches, (self._y_rows(x_rows), columns), total)
+    def _add(self, leaf: Node, total: Array, place: _Place) -> None:
+        columns = slice(None) if leaf.per_column else leaf.value
+        match leaf.op:
+            case "x" | "x_at":
+                self.x.add(place.batches, (place.x_rows, columns), total)
+            case "y" | "y_at":
+                self.y.add(place.batches, (place.y_rows, columns), total)
+            case "column" if self.columns:
+                self.columns.add(place.batches, (leaf.value,), total.sum(axis=1, dtype="float64"))
+            case "scalar":
+                self.scalars[leaf.value] += total.sum(dtype="float64")
 
 
-def _split(block: Block, size: float) -> list[Block]:
-    first, last = block
-    return [(first + start, first + stop) for start, stop in blocks_of(last - first, size)]
+def _split(whole: slice, size: float) -> list[slice]:
+    return [slice(whole.start + start, whole.start + stop) for start, stop in blocks_of(whole.stop - whole.start, size)]
 
 
 def pull_back(backend: Backend, job: Job, kind: Kind, result: Array, cotangent: Array, wanted: Wanted) -> Gradients:
@@ -241,11 +263,17 @@ def pull_back(backend: Backend, job: Job, kind: Kind, result: Array, cotangent: 
 
     A pair whose value is NaN adds nothing. If x is y, the gradient of those rows is the sum of the two.
     """
-    work = _PullBack(backend, job, kind, wanted)
-    if result.size:
-        pair_axes = 2 if kind is Matrix else 1
-        cotangent = _with_one_batch_axis(backend.xp.broadcast_to(cotangent, result.shape), pair_axes)
-        result = _with_one_batch_axis(result, pair_axes)
-        with np.errstate(all="ignore"):
-            work.add_blocks(result, cotangent, (0, work.batch_count), (0, job.x.count), Path.FAST)
+    work = _PullBack(backend, job, wanted)
+    if not result.size:
+        return work.gradients()
+    xp = backend.xp
+    if cotangent.shape != result.shape:
+        cotangent = xp.broadcast_to(cotangent, result.shape)
+    arrays = [_with_one_batch_axis(array, 2 if kind is Matrix else 1) for array in (result, cotangent)]
+    # One repaired pair in each row would send every block down the slow path, so a diagonal of them goes apart.
+    splits_diagonal = kind is Matrix and job.x is job.y and _may_repair_diagonal(job.program)
+    with np.errstate(all="ignore"):
+        if splits_diagonal:
+            work.add_pairs(_Pairs(Paired, *(xp.diagonal(array, axis1=1, axis2=2) for array in arrays)))
+        work.add_pairs(_Pairs(kind, *arrays, skips_diagonal=splits_diagonal))
     return work.gradients()

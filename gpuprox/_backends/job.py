@@ -77,8 +77,8 @@ class Job(NamedTuple):
     x_index: Array | None = None  # only these rows of x: for `Paired`, and for `map_rows` in a pruned search
     y_index: Array | None = None  # only these rows of y: for `Paired`, and in ascending order for a pruned search
     estimate: Job | None = None  # for a matrix: the same pairs from slices of bytes. Its repairs fall back on this job
-    # What the leaves "pair" read, for rows with one batch axis: arrays of (batch, n, m), or (batch, n) if paired.
-    # They may have any strides for `SumOverY`, and otherwise any but the last.
+    # What the leaves "pair" read, for contiguous rows with one batch axis: arrays of (batch, n, m), or (batch, n) if
+    # paired. They may have any strides for `SumOverY`, and otherwise any but the last.
     pair_operands: tuple[Array, ...] = ()
 
     @property

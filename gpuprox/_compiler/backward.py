@@ -6,13 +6,13 @@ a value for each pair, and the sum over j is the reduction `SumOverY`. dY is the
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial, reduce
 from math import prod
 from typing import NamedTuple
 
 from gpuprox._compiler.derivatives import (
-    COTANGENT,
     RESULT,
     Path,
     adjoints,
@@ -21,7 +21,7 @@ from gpuprox._compiler.derivatives import (
     seed_of,
     without_nan_marks,
 )
-from gpuprox._compiler.graph import ONE, OTHER_ROW, ZERO, Node, Y, mirrored, node, rewrite, walk, with_args
+from gpuprox._compiler.graph import ONE, OTHER_ROW, ZERO, Node, Y, mirrored, node, on_fast_path, replaced, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.simplify import build
 
@@ -29,11 +29,7 @@ _KEPT_PLANS = 1024
 
 
 class Part(NamedTuple):
-    """The gradient of a leaf is `factor` times a sum of this program's values.
-
-    If the leaf is per column, the program's pair operands are the cotangent, the result and then the coefficients.
-    For `Y` it is mirrored.
-    """
+    """The gradient of a leaf is `factor` times a sum of this program's values. For `Y` the program is mirrored."""
 
     leaf: Node
     program: Program
@@ -41,7 +37,7 @@ class Part(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The pair operands of `coefficients`, and of a part whose leaf is not per column, are the cotangent and result."""
+    """The pair operands of all these programs are the cotangent, the result and then the coefficients in order."""
 
     coefficients: list[Program]
     parts: list[Part]
@@ -72,20 +68,19 @@ def _is_coefficient(n: Node) -> bool:
     return any(step.op in OTHER_ROW or step.op == "pair" or step.is_reduction for step in walk([n]))
 
 
-def _reading_coefficients(term: Node, pair_operands: list[Node]) -> Node:
-    """The term with a leaf for each coefficient. Those that are new are appended to `pair_operands`."""
+def _coefficients(terms: dict[Node, Node]) -> list[Node]:
+    """The values to keep for each pair, each after those that it reads. `terms` has one for each leaf."""
 
     def descend(n: Node) -> Sequence[Node]:
         return () if _is_coefficient(n) else n.args
 
-    def rule(old: Node, args: list[Node]) -> Node:
-        if not _is_coefficient(old):
-            return with_args(old, args)
-        if old not in pair_operands:
-            pair_operands.append(old)
-        return node("pair", value=pair_operands.index(old))
-
-    return rewrite(term, rule, descend)
+    per_column = [term for leaf, term in terms.items() if leaf.per_column]
+    of_pair = [term for leaf, term in terms.items() if not leaf.per_column]
+    kept = {n for n in walk(per_column, descend) if _is_coefficient(n)}
+    # So that no pass over the columns is made twice.
+    readers = Counter(n for root in (*kept, *of_pair) for n in walk([root], on_fast_path) if n.is_reduction)
+    kept.update(reduction for reduction, count in readers.items() if count > 1)
+    return [n for n in walk(terms.values()) if n in kept and n.op != "pair"]
 
 
 def _program_like(forward: Program, output: Node) -> Program:
@@ -122,15 +117,17 @@ def backward(forward: Program, leaves: frozenset[Node], path: Path) -> Backward:
     terms = _terms(output, leaves, path)
     if path is not Path.REPAIRED and terms.keys() != _terms(output, leaves, Path.REPAIRED).keys():
         return backward(forward, leaves, Path.REPAIRED)  # a leaf that only slow paths read could not ask for them
-    pair_operands = [COTANGENT, RESULT]
+    spared = {leaf: term if path is Path.REPAIRED else _spared(term, forward) for leaf, (_, term) in terms.items()}
+    stored: dict[Node, Node] = {}
+    coefficients = []
+    for number, coefficient in enumerate(_coefficients(spared), start=RESULT.value + 1):
+        coefficients.append(_program_like(forward, replaced(coefficient, stored)))
+        stored[coefficient] = node("pair", value=number)
     parts = []
-    for leaf, (factor, term) in terms.items():
-        if path is not Path.REPAIRED:
-            term = _spared(term, forward)
-        if leaf.per_column:
-            term = _reading_coefficients(term, pair_operands)
+    for leaf, (factor, _) in terms.items():
+        term = replaced(spared[leaf], stored)
         parts.append(Part(leaf, _program_like(forward, mirrored(term) if leaf is Y else term), factor))
-    return Backward([_program_like(forward, n) for n in pair_operands[2:]], parts)
+    return Backward(coefficients, parts)
 
 
 @lru_cache(maxsize=_KEPT_PLANS)

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import reduce
 from typing import Any
 
-from gpuprox._compiler.graph import ONE, ZERO, Node, constant, node, on_fast_path, rewrite, walk, with_args
+from gpuprox._compiler.graph import ONE, ZERO, Node, constant, node, on_fast_path, replaced, walk
 from gpuprox._compiler.ops import OPS
 from gpuprox._compiler.simplify import build
 from gpuprox._compiler.trace import Symbol, Symbolic, number_node
@@ -17,6 +17,8 @@ from gpuprox._compiler.trace import Symbol, Symbolic, number_node
 # The operands that each pair has: the derivative of the loss by its value, and that value.
 COTANGENT = node("pair", value=0)
 RESULT = node("pair", value=1)
+
+_ROUNDING = 1e-4  # more than the relative error of a value that is worked back from the result
 
 
 class Path(Enum):
@@ -48,17 +50,29 @@ def without_nan_marks(output: Node) -> Node:
     return output
 
 
+def _may_settle(repair: Node) -> bool:
+    """Whether its slow path looks closer and may still take the fast one, as a rescaling does for equal rows."""
+    _, slow_path, fast_path = repair.args
+    return slow_path.op == "repair" and slow_path.args[2] is fast_path
+
+
 def _takes_slow_path(repair: Node) -> Node:
-    """1 or 0. A slow path that is a repair too may still settle for the fast one, as for equal rows."""
-    condition, slow_path, fast_path = repair.args
-    may_settle = slow_path.op == "repair" and slow_path.args[2] is fast_path
-    return node("repair", condition, _takes_slow_path(slow_path) if may_settle else ONE, ZERO)
+    """1 or 0."""
+    condition, slow_path, _ = repair.args
+    return node("repair", condition, _takes_slow_path(slow_path) if _may_settle(repair) else ONE, ZERO)
+
+
+def _repairs(output: Node) -> list[Node]:
+    return [n for n in walk([output], on_fast_path) if n.op == "repair" and not n.per_column]
+
+
+def may_repair_equal_rows(output: Node) -> bool:
+    return not all(map(_may_settle, _repairs(output)))
 
 
 def repair_count(output: Node) -> Node:
     """How many slow paths a pair takes."""
-    repairs = (n for n in walk([output], on_fast_path) if n.op == "repair" and not n.per_column)
-    return reduce(lambda count, repair: build("add", count, _takes_slow_path(repair)), repairs, ZERO)
+    return reduce(lambda count, repair: build("add", count, _takes_slow_path(repair)), _repairs(output), ZERO)
 
 
 def _undo(n: Node, value: Node) -> tuple[Node, Node] | None:
@@ -70,8 +84,9 @@ def _undo(n: Node, value: Node) -> tuple[Node, Node] | None:
             return base, build("pow", value, constant(1 / exponent.value))
         case "subtract", (zero, argument) if zero is ZERO:
             return argument, build("negative", value)
-        case "where", (_, bound, argument) if bound.op == "constant" and not _is_nan(bound):
-            return argument, build("repair", build("equal", value, bound), argument, value)
+        case "where", (_, bound, argument) if bound.op == "constant" and math.isfinite(bound.value):
+            may_be_clipped = abs(Symbol(value) - bound.value) <= _ROUNDING * abs(bound.value)
+            return argument, build("repair", may_be_clipped.node, argument, value)
         case "repair", (_, slow_path, fast_path) if any(step.is_reduction for step in walk([slow_path])):
             return fast_path, value  # the slow path measures the same thing in another way
     return None
@@ -85,11 +100,7 @@ def reading_result(root: Node, output: Node) -> Node:
         argument, value = step
         if argument.op != "max":  # its column is found by equality, which a rounded value would miss
             known[argument] = value
-
-    def descend(n: Node) -> Sequence[Node]:
-        return () if n in known else n.args
-
-    return rewrite(root, lambda old, args: known.get(old) or with_args(old, args), descend)
+    return replaced(root, known)
 
 
 def _partials(n: Node, path: Path) -> Sequence[Any]:

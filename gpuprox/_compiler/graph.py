@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -109,6 +109,15 @@ def rewrite(root: Node, rule: Callable[[Node, list[Node]], Node], descend: Desce
 def with_args(old: Node, args: Sequence[Node]) -> Node:
     """The rule that changes nothing."""
     return node(old.op, *args, value=old.value)
+
+
+def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """`root` with some nodes replaced, in reductions too. The replacements are taken as they are."""
+
+    def descend(current: Node) -> Sequence[Node]:
+        return () if current in replacements else current.args
+
+    return rewrite(root, lambda old, args: replacements.get(old) or with_args(old, args), descend)
 
 
 def mirrored(root: Node) -> Node:

@@ -39,10 +39,10 @@ class Launch:
         self.target = target.host()
         self.dtype = np.dtype(job.program.compute_dtype)
         self.batch_shape = job.batch_shape
-        if self.batch_shape:
+        self.batches = math.prod(self.batch_shape)
+        if self.batch_shape and not job.pair_operands:  # with those, the rows come contiguous
             job = job._replace(x=job.x.contiguous(np), y=job.y.contiguous(np))
         x, y = job.x, job.y
-        self.batches = math.prod(self.batch_shape)
         self.n = x.count if job.x_index is None else len(job.x_index)
         self.m = y.count if job.y_index is None else len(job.y_index)
         self.width = x.width
@@ -68,7 +68,7 @@ class Launch:
 
     def bind(self, job: Job) -> None:
         self.job = job
-        self._batch_table = job.batch_table() if self.batch_shape else None
+        self._batch_table = job.batch_table() if self.batches > 1 else None
         x, y, operands = job.x, job.y, job.column_operands
         self._pair_table = None
         if job.pair_operands:

@@ -1,4 +1,4 @@
-"""The sizes at which one route overtakes another on a GPU. They are estimates for an H100, from counts of instructions."""
+"""The sizes at which one route overtakes another on a GPU. They are estimated for an H100, from instruction counts."""
 
 from __future__ import annotations
 
