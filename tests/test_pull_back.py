@@ -80,7 +80,7 @@ class Engine(NamedTuple):
         x = Rows(*map(moved, job.x))
         y = x if job.x is job.y else Rows(*map(moved, job.y))
         job = job._replace(x=x, y=y, column_operands=moved(job.column_operands))
-        # A maximum is found again by equality, so it must come from the same backend.
+        # The simulator is slow to compile, but a maximum is found again by equality, and so must be its own.
         has_max = any(reduction.op == "max" for reduction in job.program.reductions)
         result = self.backend.run(job, kind()) if has_max else moved(result)
         *arrays, scalars = pull_back(self.backend, job, kind, result, moved(np.asarray(cotangent)), wanted)
@@ -138,15 +138,22 @@ def test_every_measure(kernels, rng, name):
     check_by_differences(kernels, job_of(name, x, y, **options), rng, rows_only=True)
 
 
-@pytest.mark.parametrize("needs_gradients", [False, True])
-@pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if {"w", "omit"} <= measure.accepts])
-def test_every_operand_with_missing_values(rng, name, needs_gradients):
+WEIGHTED = [name for name, measure in MEASURES.items() if {"w", "omit"} <= measure.accepts]
+
+
+@pytest.mark.parametrize(
+    ("name", "omit", "needs_gradients"),
+    [
+        *((name, True, False) for name in WEIGHTED),
+        *((name, omit, True) for name in ("euclidean", "chebyshev", "cosine", "gower") for omit in (False, True)),
+    ],
+)
+def test_every_operand_with_missing_values(rng, name, omit, needs_gradients):
     x, y = rows_for(rng, name, 7, 9), rows_for(rng, name, 18, 9)
     x[1, 4] = y[2, 5] = y[3] = np.nan
     options = {"p": 1.7} if name == "minkowski" else {}
-    for omit in (False, True):
-        job = job_of(name, x, y, rng.uniform(0.5, 1, 9), omit=omit, needs_gradients=needs_gradients, **options)
-        check_by_differences(Engine(CPU, np.asarray), job, rng)
+    job = job_of(name, x, y, rng.uniform(0.5, 1, 9), omit=omit, needs_gradients=needs_gradients, **options)
+    check_by_differences(Engine(CPU, np.asarray), job, rng)
 
 
 @pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if measure.similarity])

@@ -40,12 +40,13 @@ class SumTile(NamedTuple):
 
 
 def summing_tile(program: Program, width: int, is_paired: bool) -> SumTile:
-    """A cell takes registers for its total and its value of x. The largest tile loads 12 values for 32 terms."""
+    """A cell takes registers for its two sums and its value of x. The largest tile loads 12 values for 32 terms."""
     if is_paired:
         return SumTile(1, 1)
     if program.term_cost > tuning.MAX_CHEAP_COST:
         return SumTile(2, 1)
-    rows = 8 if program.compute_dtype == "float32" else 4
+    is_light = program.compute_dtype == "float32" and program.term_cost <= tuning.MAX_LARGE_TILE_COST
+    rows = 8 if is_light else 4
     return SumTile(rows, 4 if width >= _MIN_WIDE_COLUMNS else 1)
 
 
@@ -91,20 +92,24 @@ def sum_over_y(program: Program, tile: SumTile, is_paired: bool) -> Kernel:
             a[cell] = o.x[rows[cell // tile.columns] * o.width + columns[cell % tile.columns]]
 
         totals = registers(compute_type, cells)
+        run = registers(compute_type, cells)  # summed apart, so that rounding grows slowly with the rows of y
+        for cell in unrolled(cells):
+            totals[cell] = 0
         for run_start in not_unrolled(y_start, y_stop, PLAIN_SUM_TERMS):
             for cell in unrolled(cells):
-                totals[cell] = 0
+                run[cell] = 0
             for j in twice_unrolled(run_start, min(run_start + PLAIN_SUM_TERMS, y_stop)):
                 for cell in unrolled(cells):
                     k = columns[cell % tile.columns]
-                    add_term(totals + cell, o, rows[cell // tile.columns], j, k, a[cell], o.y[j * o.width + k])
+                    add_term(run + cell, o, rows[cell // tile.columns], j, k, a[cell], o.y[j * o.width + k])
             for cell in unrolled(cells):
-                i = top + cell // tile.columns
-                k = left + cell % tile.columns * tiles_across
-                if i < o.n and k < o.width:
-                    place = (matrix * o.n + i) * o.width + k
-                    if run_start != y_start:
-                        totals[cell] += o.out[place]
-                    o.out[place] = totals[cell]
+                totals[cell] += run[cell]
 
-    return Kernel(source_of(kernel, [arguments_type], TermWriter(program).source()), _THREADS, threads=_THREADS)
+        for cell in unrolled(cells):
+            i = top + cell // tile.columns
+            k = left + cell % tile.columns * tiles_across
+            if i < o.n and k < o.width:
+                o.out[(matrix * o.n + i) * o.width + k] = totals[cell]
+
+    source = source_of(kernel, [arguments_type], TermWriter(program).source())
+    return Kernel(source, _THREADS, threads=_THREADS)
