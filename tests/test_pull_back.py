@@ -230,6 +230,27 @@ def test_overflow_and_underflow(kernels, p, unit, cotangent):
     check_norm(kernels, x, y, np.full((2, 1), cotangent, "float32"), p)
 
 
+@pytest.mark.parametrize(
+    ("name", "units"),
+    [
+        ("euclidean", (1e30, 1e-30)),
+        ("sqeuclidean", (1e18, 1e-17)),
+        ("tanimoto", (1e25, 1e-25)),
+        ("braycurtis", (1e36, 1e-33)),
+        ("seuclidean", (1e25, 1e-25)),
+    ],
+)
+def test_repaired_pairs_agree_with_float64(rng, name, units):
+    on_cpu, wanted = Engine(CPU, np.asarray), Wanted(True, True, True, ())
+    cotangent, w = rng.normal(size=(4, 4)), rng.uniform(0.5, 1, 5)
+    for unit in units:
+        rows = (unit * rng.uniform(0, 1, (2, 4, 5))).astype("float32")
+        got = on_cpu.gradients(job_of(name, *rows, w), cotangent, wanted=wanted)
+        expected = on_cpu.gradients(job_of(name, *rows.astype("float64"), w), cotangent, wanted=wanted)
+        for first, second in zip(got[:3], expected[:3]):
+            np.testing.assert_allclose(first, second, atol=1e-5 * abs(second).max())
+
+
 @pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if "zero_diagonal" in measure.axioms])
 def test_zero_at_zero_distance(rng, name):
     x = rows_for(rng, name, 6, 5).astype("float32")

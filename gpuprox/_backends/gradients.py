@@ -77,14 +77,28 @@ class _Operand:
         self._values = _with_one_batch_axis(values)
         self._batches = batches
         self._is_broadcast = len(batches) != len(self._values)
-        self.gradient = self._xp.zeros(values.shape, dtype=values.dtype) if is_wanted else None
+        self._shape = values.shape
+        self._is_wanted = is_wanted
+        self._gradient: Array | None = None
+
+    def _so_far(self) -> Array:
+        if self._gradient is None:
+            self._gradient = self._xp.zeros(self._values.shape, dtype=self._values.dtype)
+        return self._gradient
+
+    def gradient(self) -> Array | None:
+        return self._so_far().reshape(self._shape) if self._is_wanted else None
 
     def read(self, batches: slice, rows: slice) -> Array:
         picked = self._xp.asarray(self._batches[batches]) if self._is_broadcast else batches
         return self._xp.ascontiguousarray(self._values[picked, rows])
 
     def add(self, batches: slice, place: tuple[slice | int, ...], part: Array) -> None:
-        gradient = _with_one_batch_axis(self.gradient)[(slice(None), *place)]
+        """This may keep `part` and write to it."""
+        if self._gradient is None and not self._is_broadcast and part.shape == self._values.shape:
+            self._gradient = part
+            return
+        gradient = self._so_far()[(slice(None), *place)]
         if not self._is_broadcast:
             gradient[batches] += part
             return
@@ -165,9 +179,9 @@ def _sums(backend: Backend, plan: Backward, block: Job, is_paired: bool) -> list
     return [_summed(backend, part, block, is_paired) for part in plan.parts]
 
 
-def _are_finite(backend: Backend, arrays: list[Array]) -> bool:
-    """This waits for a GPU only once."""
-    return bool(reduce(operator.and_, (backend.xp.isfinite(array).all() for array in arrays), True))
+def _are_finite(arrays: list[Array]) -> bool:
+    """This waits for a GPU only once. A sum that merely overflows costs time, and changes no answer."""
+    return not arrays or math.isfinite(reduce(operator.add, (array.sum() for array in arrays)))
 
 
 def _next_path(backend: Backend, path: Path, block: Job, is_paired: bool) -> Path:
@@ -194,9 +208,9 @@ class _PullBack:
         self.scalars = {name: backend.xp.zeros((), dtype="float64") for name in wanted.scalars}
 
     def gradients(self) -> Gradients:
-        columns = self.columns.gradient if self.columns else None
+        columns = self.columns.gradient() if self.columns else None
         scalars = {name: total.astype(self.dtype) for name, total in self.scalars.items()}
-        return Gradients(self.x.gradient, self.y.gradient, columns, scalars)
+        return Gradients(self.x.gradient(), self.y.gradient(), columns, scalars)
 
     def add_pairs(self, pairs: _Pairs) -> None:
         whole = _Place(slice(0, len(pairs.result)), slice(0, self.job.x.count), slice(0, self.job.y.count))
@@ -209,9 +223,11 @@ class _PullBack:
         for place in self._blocks(pairs.kind, whole, len(plan.coefficients)):
             block = self._block_job(pairs, place)
             sums = _sums(self.backend, plan, block, is_paired)
-            if path is Path.REPAIRED or _are_finite(self.backend, sums):
+            if path is Path.REPAIRED or _are_finite(sums):
                 for part, total in zip(plan.parts, sums):
-                    self._add(part.leaf, total if part.factor == 1 else total * part.factor, place)
+                    if part.factor != 1:
+                        total *= part.factor
+                    self._add(part.leaf, total, place)
             else:
                 self._add_blocks(pairs, place, _next_path(self.backend, path, block, is_paired))
 
