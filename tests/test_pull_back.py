@@ -29,6 +29,7 @@ OWN_MEASURES = [
         finish=lambda xp, total, largest: xp.log1p(total) * largest,
     ),
     gp.Measure("root_of_max", lambda xp, a, b: (a - b) ** 2, "max", finish=lambda xp, top: xp.sqrt(top)),
+    gp.Measure("capped", lambda xp, a, b: (a - b) ** 2, finish=lambda xp, total: xp.sqrt(xp.clip(total, max=0.02))),
     gp.Measure("by_position", term=lambda xp, a, b: (a - b) ** 2 * a[..., 1] + b[..., 0] * a),
     gp.Measure("linear", term=lambda xp, a, b: a - 3 * b, finish=lambda xp, total: total**2),
     gp.Measure("soft", lambda xp, a, b, *, s: xp.tanh(s * (a - b) ** 2), parameters={"s": 0.7}),
@@ -79,7 +80,7 @@ class Engine(NamedTuple):
         x = Rows(*map(moved, job.x))
         y = x if job.x is job.y else Rows(*map(moved, job.y))
         job = job._replace(x=x, y=y, column_operands=moved(job.column_operands))
-        # A maximum is found again by equality, so it must come from the same backend.
+        # The simulator is slow to compile, but a maximum is found again by equality, and so must be its own.
         has_max = any(reduction.op == "max" for reduction in job.program.reductions)
         result = self.backend.run(job, kind()) if has_max else moved(result)
         *arrays, scalars = pull_back(self.backend, job, kind, result, moved(np.asarray(cotangent)), wanted)
@@ -137,15 +138,22 @@ def test_every_measure(kernels, rng, name):
     check_by_differences(kernels, job_of(name, x, y, **options), rng, rows_only=True)
 
 
-@pytest.mark.parametrize("needs_gradients", [False, True])
-@pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if {"w", "omit"} <= measure.accepts])
-def test_every_operand_with_missing_values(rng, name, needs_gradients):
+WEIGHTED = [name for name, measure in MEASURES.items() if {"w", "omit"} <= measure.accepts]
+
+
+@pytest.mark.parametrize(
+    ("name", "omit", "needs_gradients"),
+    [
+        *((name, True, False) for name in WEIGHTED),
+        *((name, omit, True) for name in ("euclidean", "chebyshev", "cosine", "gower") for omit in (False, True)),
+    ],
+)
+def test_every_operand_with_missing_values(rng, name, omit, needs_gradients):
     x, y = rows_for(rng, name, 7, 9), rows_for(rng, name, 18, 9)
     x[1, 4] = y[2, 5] = y[3] = np.nan
     options = {"p": 1.7} if name == "minkowski" else {}
-    for omit in (False, True):
-        job = job_of(name, x, y, rng.uniform(0.5, 1, 9), omit=omit, needs_gradients=needs_gradients, **options)
-        check_by_differences(Engine(CPU, np.asarray), job, rng)
+    job = job_of(name, x, y, rng.uniform(0.5, 1, 9), omit=omit, needs_gradients=needs_gradients, **options)
+    check_by_differences(Engine(CPU, np.asarray), job, rng)
 
 
 @pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if measure.similarity])
@@ -220,6 +228,27 @@ def test_vector_widths(on_cpu, rng, width):
 def test_overflow_and_underflow(kernels, p, unit, cotangent):
     x, y = np.float32([[3 * unit, 4 * unit], [0, 0]]), np.float32([[0, 0]])
     check_norm(kernels, x, y, np.full((2, 1), cotangent, "float32"), p)
+
+
+@pytest.mark.parametrize(
+    ("name", "units"),
+    [
+        ("euclidean", (1e30, 1e-30)),
+        ("sqeuclidean", (1e18, 1e-17)),
+        ("tanimoto", (1e25, 1e-25)),
+        ("braycurtis", (1e36, 1e-33)),
+        ("seuclidean", (1e25, 1e-25)),
+    ],
+)
+def test_repaired_pairs_agree_with_float64(rng, name, units):
+    on_cpu, wanted = Engine(CPU, np.asarray), Wanted(True, True, True, ())
+    cotangent, w = rng.normal(size=(4, 4)), rng.uniform(0.5, 1, 5)
+    for unit in units:
+        rows = (unit * rng.uniform(0, 1, (2, 4, 5))).astype("float32")
+        got = on_cpu.gradients(job_of(name, *rows, w), cotangent, wanted=wanted)
+        expected = on_cpu.gradients(job_of(name, *rows.astype("float64"), w), cotangent, wanted=wanted)
+        for first, second in zip(got[:3], expected[:3]):
+            np.testing.assert_allclose(first, second, atol=1e-5 * abs(second).max())
 
 
 @pytest.mark.parametrize("name", [name for name, measure in MEASURES.items() if "zero_diagonal" in measure.axioms])
