@@ -49,13 +49,18 @@ class Specialization(NamedTuple):
     has_slopes_at_zero_weight: bool = False  # columns of weight 0 keep their values
 
 
+def _finite_at_zero_weight(xp: Symbolic, weights: Any, value: Symbol) -> Symbol:
+    """A value of weight 0 is kept for the derivative by that weight, unless 0 times it would be NaN."""
+    return xp.where((weights != 0) | (abs(value) < np.inf), value, 0)
+
+
 class _OverZeroWeights(Over):
-    """Sums in which a term of weight 0 is kept for the derivative by that weight, unless 0 times it would be NaN."""
+    """Sums over columns that keep their values although their weights may be 0."""
 
     def sum(self, term: Any) -> Symbol:
         value = Symbol(number_node(term))
         if value.node.per_column:
-            term = self.xp.where((self.weights != 0) | (abs(value) < np.inf), value, 0)
+            term = _finite_at_zero_weight(self.xp, self.weights, value)
         return super().sum(term)
 
 
@@ -107,6 +112,8 @@ class MeasurePrograms:
                 f"the prepare of {self.measure.name!r} gives one number for a row, but must give one for each column: "
                 "add 0 * a to repeat it"
             )
+        if self._has_slopes_at_zero_weight:
+            return _finite_at_zero_weight(self.xp, self.keywords["w"], prepared)
         return prepared
 
     @cached_property
@@ -178,10 +185,7 @@ class MeasurePrograms:
 
     def _nan_if_missing(self, row: Node) -> Symbol:
         """NaN if the row has a missing value, and else 0."""
-        is_missing = self.xp.isnan(Symbol(row))
-        if self._has_slopes_at_zero_weight:
-            is_missing = is_missing & (self.keywords["w"] != 0)
-        return Over(self.xp).sum(self.xp.where(is_missing, np.nan, 0))
+        return Over(self.xp).sum(self.xp.where(self.xp.isnan(Symbol(row)), np.nan, 0))
 
     def _nan_for_missing(self, value: Symbol) -> Symbol:
         if not self._may_hide_nan:

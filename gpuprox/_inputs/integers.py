@@ -8,6 +8,8 @@ from gpuprox._inputs.arrays import is_traced
 from gpuprox._types import Array, DType, Namespace, dtype_name
 
 LARGEST_EXACT_INTEGER = 2**53  # in float64
+# For each float, the dtypes that it cannot hold. This is `may_be_rounded` by name, which is quicker.
+ROUNDED_INTEGERS = {"float32": ("int32", "uint32", "int64", "uint64"), "float64": ("int64", "uint64")}
 _MIN_ID_ROWS = 10  # fewer distinct, consecutive values could be chance
 
 

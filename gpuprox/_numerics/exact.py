@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from gpuprox._inputs.arrays import is_traced
-from gpuprox._inputs.integers import exceeds_float64, integer_difference, may_be_rounded
+from gpuprox._inputs.arrays import is_traced, library
+from gpuprox._inputs.integers import ROUNDED_INTEGERS, exceeds_float64, integer_difference, may_be_rounded
 from gpuprox._inputs.sharding import device_of
 from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
@@ -26,16 +26,22 @@ def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array)
     return xp.where(missing, math.nan, function(xp.where(missing, 0.0, values)))
 
 
+def _can_read_as_float64(xp: Namespace, rows: Array) -> bool:
+    if library(rows) in ("numpy", "cupy"):  # spares small calls the other questions
+        return True
+    return widest_float(xp, device_of(rows)) != xp.float32 and not is_traced(rows)
+
+
 def distant_origin(xp: Namespace, rows: Array) -> Array | None:
     """A row to subtract from integers that are too large for the widest float: each column's least value, or None.
 
     Under `jit`, or with no float64, the values are not read, and the row has 0 for a column that needs no offset.
     """
-    if dtype_name(rows) not in ("int32", "uint32", "int64", "uint64") or not math.prod(rows.shape):
+    if dtype_name(rows) not in ROUNDED_INTEGERS["float32"] or not math.prod(rows.shape):
         return None
-    wide = widest_float(xp, device_of(rows))
-    if wide != xp.float32 and not is_traced(rows):
+    if _can_read_as_float64(xp, rows):
         return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None
+    wide = widest_float(xp, device_of(rows))
     if not may_be_rounded(xp, rows, wide):
         return None
     least = xp.min(rows, axis=-2, keepdims=True)

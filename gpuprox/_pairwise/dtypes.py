@@ -6,6 +6,7 @@ from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
 from gpuprox._inputs.arrays import is_sparse
+from gpuprox._inputs.integers import ROUNDED_INTEGERS
 from gpuprox._inputs.options import Request
 from gpuprox._inputs.sparse import as_csr
 from gpuprox._types import Array, dtype_name, result_dtype, widest_float
@@ -13,8 +14,6 @@ from gpuprox.measure import Measure
 
 # float32 holds every value of these.
 _EXACT_IN_FLOAT32 = frozenset({"bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"})
-# And each float rounds these, which have as many bits.
-_ROUNDED_INTEGERS = {"float32": ("int32", "uint32"), "float64": ("int64", "uint64")}
 
 
 def _has_long_rows(rows: Array) -> bool:
@@ -43,7 +42,7 @@ def _stays_integer(measure: Measure, route: Route, arrays: tuple[Array, ...], co
     if route.backend.can_read_values and compute == "float64":
         return False
     name = dtype_name(arrays[0])
-    if name not in _ROUNDED_INTEGERS[compute] or any(dtype_name(array) != name for array in arrays):
+    if name not in ROUNDED_INTEGERS[compute] or any(dtype_name(array) != name for array in arrays):
         return False
     return "common_shift" in measure.invariances and not (measure.encode or measure.prepare)
 

@@ -17,7 +17,7 @@ from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
 from gpuprox._inputs.arrays import detached
 from gpuprox._inputs.door import Data
-from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER, exceeds_float64, may_be_rounded
+from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER, ROUNDED_INTEGERS, exceeds_float64
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import OptionError, Request
 from gpuprox._inputs.sparse import as_csr
@@ -218,9 +218,8 @@ class Preparer:
         """What to subtract from large integers before they become floats, if the measure allows anything."""
         if "shift" not in self.measure.invariances:
             return self.integer_origin
-        if self.fit.dtypes.sparse or self.measure.encode or "int" not in dtype_name(rows):
-            return None
-        return rows[..., :1] if may_be_rounded(self.xp, rows, getattr(self.xp, self.fit.dtypes.compute)) else None
+        may_be_too_large = dtype_name(rows) in ROUNDED_INTEGERS[self.fit.dtypes.compute] and not self.fit.dtypes.sparse
+        return rows[..., :1] if may_be_too_large and not self.measure.encode else None
 
     def _converted(self, rows: Array) -> Array:
         xp, fit, backend = self.xp, self.fit, self.backend
