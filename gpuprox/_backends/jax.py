@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from gpuprox._backends.base import Backend
 from gpuprox._backends.fused.backend import Fused
 from gpuprox._backends.fused.derivatives import Function, as_array_code, of_places
-from gpuprox._backends.fused.kernels import has_backward_kernel, run_kernel
+from gpuprox._backends.fused.kernels import has_backward_kernel, has_kernel, run_kernel
 from gpuprox._backends.fused.operation import Operation, with_leading_axis
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.native import cpu_backend, cuda_backend
@@ -46,7 +46,7 @@ class _Looping(Portable):
         return jnp.moveaxis(jax.lax.map(matrix_row, rows, batch_size=max(1, int(height))), 0, -2)
 
 
-def _portable(kind: type[Portable] = _Looping) -> Backend:
+def _portable(kind: type[Portable]) -> Backend:
     return kind(jnp, None, can_read_values=False, needs_gradients=True, in_one_block=True)
 
 
@@ -63,11 +63,13 @@ def _has_callbacks() -> bool:
 
 
 def _apply(operation: Operation, arrays: Sequence[Array]) -> Sequence[Array]:
+    if not has_kernel(operation.program):
+        return _array_code(operation)(*arrays)
     return _kernel.bind(*arrays, operation=operation)
 
 
-def _array_code(operation: Operation, kind: type[Portable] = _Looping) -> Function:
-    return as_array_code(operation, _portable(kind), jax.vjp)
+def _array_code(operation: Operation) -> Function:
+    return as_array_code(operation, _portable(_Looping), jax.vjp)
 
 
 def _jvp(function: Function, arrays: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:

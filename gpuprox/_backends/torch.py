@@ -16,25 +16,16 @@ from torch.autograd import forward_ad
 from gpuprox._backends.base import Backend
 from gpuprox._backends.fused.backend import Fused
 from gpuprox._backends.fused.derivatives import Function, as_array_code, pulled_back
-from gpuprox._backends.fused.kernels import has_backward_kernel, run_kernel
+from gpuprox._backends.fused.kernels import has_backward_kernel, has_kernel, run_kernel
 from gpuprox._backends.fused.operation import Operation, from_text, to_text
 from gpuprox._backends.native import cpu_backend, cuda_backend
 from gpuprox._backends.portable.backend import Portable
-from gpuprox._inputs.arrays import is_traced
+from gpuprox._inputs.arrays import is_torch_recording, is_traced
 from gpuprox._types import Array
 
 _functorch = torch._C._functorch
-_MODE_KEYS = torch._C._TorchDispatchModeKey
-_RECORDING_MODES = _MODE_KEYS.PROXY, _MODE_KEYS.FAKE, _MODE_KEYS.FUNCTIONAL
 
 # What PyTorch is doing with a call.
-
-
-def _is_recording() -> bool:
-    """Whether operations are being written to a graph, which would miss any work on borrowed memory."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
 def _transforms() -> list[Any]:
@@ -43,7 +34,7 @@ def _transforms() -> list[Any]:
 
 
 def _is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0 or _functorch.TransformType.Jvp in _transforms()
 
 
 def _has_leaves(tensors: Sequence[Array]) -> bool:
@@ -76,7 +67,7 @@ def _has_one_value(tensor: Array) -> bool:
 
 
 def _can_read_values(tensors: Sequence[Array]) -> bool:
-    return not _is_recording() and all(map(_has_one_value, tensors))
+    return not is_torch_recording() and all(map(_has_one_value, tensors))
 
 
 def _can_use_kernels(tensors: Sequence[Array]) -> bool:
@@ -119,7 +110,7 @@ def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
     if _transforms():
         outputs = _TransformedKernel.apply(operation, *tensors)
         return [output.clone() if output.requires_grad else output for output in outputs]  # the caller may write to it
-    if _is_recording():
+    if is_torch_recording():
         return torch.ops.gpuprox.run(tensors, to_text(operation))
     if _has_leaves(tensors):
         return _Kernel.apply(operation, *tensors)
@@ -127,7 +118,9 @@ def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
 
 
 def _needs_array_code(operation: Operation, tensors: Sequence[Array]) -> bool:
-    if not _can_use_kernels(tensors) or _functorch.TransformType.Functionalize in _transforms():
+    if not (has_kernel(operation.program) and _can_use_kernels(tensors)):
+        return True
+    if _functorch.TransformType.Functionalize in _transforms():
         return True
     if any(map(_functorch.is_legacy_batchedtensor, tensors)):  # as `is_grads_batched` makes
         return True
@@ -212,7 +205,7 @@ class _TransformedKernel(torch.autograd.Function):
 
     @staticmethod
     def forward(operation: Operation, *tensors: Array) -> tuple[Array, ...]:
-        if _is_recording():
+        if is_torch_recording():
             return tuple(torch.ops.gpuprox.run(tensors, to_text(operation)))
         return tuple(_run(operation, tensors))
 
@@ -264,7 +257,7 @@ def _recompute(function: Callable[..., Array], *tensors: Array) -> Array:
     transforms = _transforms()
     # PyTorch does not differentiate a custom forward derivative in forward mode again, and would give 0.
     is_nested = transforms.count(_functorch.TransformType.Jvp) > 1
-    if is_nested or _functorch.TransformType.Functionalize in transforms or _is_recording():
+    if is_nested or _functorch.TransformType.Functionalize in transforms or is_torch_recording():
         return function(*tensors)
     return _Recomputed.apply(lambda *arguments: [function(*arguments)], *tensors)[0]
 

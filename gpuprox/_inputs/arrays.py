@@ -53,6 +53,17 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array_namespace__") or library(value) in ("numpy", "torch", "cupy", "dask")
 
 
+def is_torch_recording() -> bool:
+    """Whether PyTorch is writing operations to a graph, or only following their shapes."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (modes.PROXY, modes.FAKE, modes.FUNCTIONAL)))
+
+
 def is_traced(array: Array) -> bool:
     """Whether an array stands for values that cannot be read."""
     name = library(array)
@@ -63,7 +74,7 @@ def is_traced(array: Array) -> bool:
     if name != "torch":
         return False
     torch = sys.modules["torch"]
-    if array.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if array.is_meta or is_torch_recording():
         return True
     # `torch.func.debug_unwrap` is the public way to tell, but PyTorch 2.6 lacks it.
     return torch._C._functorch.is_functorch_wrapped_tensor(array)

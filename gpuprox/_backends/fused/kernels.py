@@ -10,12 +10,21 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.fused.operation import Operation, Shape
 from gpuprox._backends.gradients import Gradients, Wanted, can_pull_back, pull_back
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.graph import Y, node
+from gpuprox._compiler.graph import X, Y, node, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Paired
+from gpuprox._compiler.trace import Symbol, Symbolic
 from gpuprox._types import Array, dtype_name
 
 _REDUCTIONS: dict[str, type[Matrix | Condensed | Paired]] = {"matrix": Matrix, "condensed": Condensed, "paired": Paired}
+
+
+@lru_cache(maxsize=1024)
+def has_kernel(program: Program) -> bool:
+    """A kernel only compares rows of integers. Array code can also subtract them, with no rounding."""
+    if program.storage_dtype == program.compute_dtype or "float" in program.storage_dtype:
+        return True
+    return not any(n.op == "subtract" and X in n.args for n in walk(program.outputs))
 
 
 def has_backward_kernel(operation: Operation) -> bool:
@@ -95,7 +104,10 @@ def _backward(backend: Backend, operation: Operation, job: Job, result: Array, c
 @lru_cache(maxsize=256)
 def _against_cotangent(program: Program) -> Program:
     """The dot product of a mapped row with y. When y is the row's cotangent, its gradient is the row's."""
-    return program.with_outputs(node("sum", node("multiply", program.outputs[0], Y)))
+    mapped, cotangent = Symbol(program.outputs[0]), Symbol(Y)
+    # A column that has no effect may be NaN, as one of weight 0 may.
+    term = Symbolic(program.compute_dtype).where(cotangent == 0, 0, mapped * cotangent)
+    return program.with_outputs(node("sum", term.node))
 
 
 def _pull_back_rows(backend: Backend, job: Job, cotangent: Array, wanted: Wanted) -> Gradients:
