@@ -24,6 +24,7 @@ from gpuprox._inputs.arrays import is_torch_recording, is_traced
 from gpuprox._types import Array
 
 _functorch = torch._C._functorch
+_ORDINARY_TYPES = torch.Tensor, torch.nn.Parameter
 
 # What PyTorch is doing with a call.
 
@@ -74,9 +75,22 @@ def _can_use_kernels(tensors: Sequence[Array]) -> bool:
     return _has_kernels(tensors[0].device) and not any(map(_is_opaque, tensors))
 
 
+def _is_plain_call(tensors: Sequence[Array]) -> bool:
+    """Whether these are ordinary tensors, which at most autograd's reverse mode follows. Small calls skip the rest."""
+    if _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0 or is_torch_recording():
+        return False
+    return _has_kernels(tensors[0].device) and all(map(_is_ordinary, tensors))
+
+
+def _is_ordinary(tensor: Array) -> bool:
+    return type(tensor) in _ORDINARY_TYPES and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
 def backend_for(tensors: Sequence[Array]) -> Backend | None:
     """None if the tensors are plain and nothing follows their operations, so that their memory can be borrowed."""
     device = tensors[0].device
+    if _is_plain_call(tensors):
+        return _fused(device, True) if _has_leaves(tensors) else None
     can_read_values = _can_read_values(tensors) and not any(map(is_traced, tensors))
     is_followed = _has_leaves(tensors) or not can_read_values or _is_forward_mode() or bool(_transforms())
     if not _can_use_kernels(tensors):
@@ -105,16 +119,20 @@ def _portable(device: Any, can_read_values: bool, needs_gradients: bool) -> Back
 
 
 def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
+    if _is_plain_call(tensors) and has_kernel(operation.program):
+        return _apply_eagerly(operation, tensors)
     if _needs_array_code(operation, tensors):
         return _array_code(operation, tensors)(*tensors)
     if _transforms():
-        outputs = _TransformedKernel.apply(operation, *tensors)
+        outputs = _TransformedKernel.apply(to_text(operation), *tensors)
         return [output.clone() if output.requires_grad else output for output in outputs]  # the caller may write to it
     if is_torch_recording():
         return torch.ops.gpuprox.run(tensors, to_text(operation))
-    if _has_leaves(tensors):
-        return _Kernel.apply(operation, *tensors)
-    return _run(operation, tensors)
+    return _apply_eagerly(operation, tensors)
+
+
+def _apply_eagerly(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
+    return _Kernel.apply(operation, *tensors) if _has_leaves(tensors) else _run(operation, tensors)
 
 
 def _needs_array_code(operation: Operation, tensors: Sequence[Array]) -> bool:
@@ -204,21 +222,20 @@ class _TransformedKernel(torch.autograd.Function):
     """An operation for `torch.func`, which needs `setup_context` and cannot use an operator's backward formula."""
 
     @staticmethod
-    def forward(operation: Operation, *tensors: Array) -> tuple[Array, ...]:
-        if is_torch_recording():
-            return tuple(torch.ops.gpuprox.run(tensors, to_text(operation)))
-        return tuple(_run(operation, tensors))
+    def forward(text: str, *tensors: Array) -> tuple[Array, ...]:
+        return tuple(torch.ops.gpuprox.run(tensors, text))
 
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], output: Sequence[Array]) -> None:
-        _save(context, inputs[0], inputs[1:], output)
+        _save(context, from_text(inputs[0]), inputs[1:], output)
 
     @staticmethod
     def backward(context: Any, *cotangents: Array) -> tuple[Array | None, ...]:
         return None, *_gradients(context, context.saved_tensors, cotangents, context.needs_input_grad[1:])
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *tensors: Array) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: Sequence[int | None], text: str, *tensors: Array) -> tuple[Any, Any]:
+        operation = from_text(text)
         outputs = tuple(apply(operation, operation.batched(xp, tensors, axes[1:])))
         return outputs, (0,) * len(outputs)
 

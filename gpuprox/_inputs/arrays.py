@@ -53,6 +53,14 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array_namespace__") or library(value) in ("numpy", "torch", "cupy", "dask")
 
 
+def is_float_tensor(value: Any) -> bool:
+    """Whether this is one of PyTorch's ordinary dense tensors of floats."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor:
+        return False
+    return value.layout is torch.strided and value.is_floating_point()
+
+
 def is_torch_recording() -> bool:
     """Whether PyTorch is writing operations to a graph, or only following their shapes."""
     torch = sys.modules["torch"]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gpuprox._inputs.ambiguity import check_index_order, row_labels_of
-from gpuprox._inputs.arrays import is_series, is_sparse, is_table, library
+from gpuprox._inputs.arrays import is_float_tensor, is_series, is_sparse, is_table, library
 from gpuprox._inputs.columns import GivenColumn, column_of_array
 from gpuprox._inputs.conversion import as_any_array, as_array, holds_numbers, require_real_numbers, with_exact_integers
 from gpuprox._inputs.embeddings import embedding_matrix
@@ -73,6 +73,8 @@ def read_data(
     is_plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and like is None and kinds is None
     if is_plain and value.ndim > 1:  # small calls skip the rest
         return Data(as_array(value, argument), argument)
+    if like is None and kinds is None and is_float_tensor(value) and value.ndim > 1:
+        return Data(value, argument)
     return _Reader(argument, vector, reads, kinds, like, column_names, alternative).read(value)
 
 

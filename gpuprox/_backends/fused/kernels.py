@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from gpuprox._backends.base import Backend
-from gpuprox._backends.fused.operation import Operation, Shape
+from gpuprox._backends.fused.operation import ROW_OPERANDS, Operation, Shape
 from gpuprox._backends.gradients import Gradients, Wanted, can_pull_back, pull_back
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.graph import X, Y, node, walk
@@ -40,10 +40,9 @@ def run_kernel(
     outputs = operation.outputs(arrays)
     if not all(array.size for array in arrays):
         return [backend.xp.zeros(shape, dtype=dtype) for shape, dtype in outputs]
-    named = dict(zip(operation.operands, arrays))
-    for name in operation.scalar_operands:
-        if named[name].size > 1:
-            axis = next(axis for axis, size in enumerate(named[name].shape) if size > 1)
+    for name, array in zip(operation.operands, arrays):
+        if name not in ROW_OPERANDS and array.size > 1:
+            axis = next(axis for axis, size in enumerate(array.shape) if size > 1)
             return _one_batch_at_a_time(backend, operation, arrays, axis)
     job = _kernel_job(backend, operation.job(backend.xp, arrays))
     results = _backward(backend, operation, job, *arrays[-2:]) if operation.wanted else operation.run(backend, job, out)
@@ -64,13 +63,18 @@ def _one_batch_at_a_time(backend: Backend, operation: Operation, arrays: Sequenc
 
 def _fitted(backend: Backend, result: Array, shape: Shape, dtype: str) -> Array:
     """In an output's shape and dtype. A gradient is summed over the axes along which its operand was broadcast."""
-    if result.shape != shape and result.size != math.prod(shape):
+    if result.size != math.prod(shape):
         result = result.sum(axis=tuple(axis for axis, size in enumerate(shape) if size == 1))
     return backend.contiguous(result.reshape(shape), dtype)
 
 
 def _kernel_job(backend: Backend, job: Job) -> Job:
     """With arrays in C order, and scalars as numbers."""
+
+    arrays = [array for array in (*job.x, *job.y, job.column_operands) if array is not None]
+    has_only_numbers = all(isinstance(value, float | int) for value in job.scalars.values())
+    if has_only_numbers and all(array.flags.c_contiguous for array in arrays):
+        return job
 
     def contiguous(array: Array | None) -> Array | None:
         return None if array is None else backend.contiguous(array, dtype_name(array))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
@@ -23,8 +22,7 @@ Shape = tuple[int, ...]
 ROW_OPERANDS = ("x", "x_stats", "y", "y_stats", "column_operands")
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     """Its arrays are the `operands`, in order. All have the same number of batch axes, which broadcast.
 
     With `wanted`, it is the backward pass: it also takes the result and its cotangent, and gives those gradients.
@@ -60,10 +58,10 @@ class Operation:
         return operation, aligned
 
     def backward(self, is_wanted: Sequence[bool]) -> Operation:
-        return replace(self, wanted=tuple(name for name, wanted in zip(self.operands, is_wanted) if wanted))
+        return self._replace(wanted=tuple(name for name, wanted in zip(self.operands, is_wanted) if wanted))
 
     def forward(self) -> Operation:
-        return replace(self, wanted=())
+        return self._replace(wanted=())
 
     @property
     def wanted_places(self) -> list[int]:
@@ -74,6 +72,8 @@ class Operation:
         return [name for name in self.operands if name not in ROW_OPERANDS]
 
     def batch_shape(self, arrays: Sequence[Array]) -> Shape:
+        if arrays[0].ndim == 2:
+            return ()
         return broadcast_shapes(*(array.shape[:-2] for array in arrays[: len(self.operands)]))
 
     def outputs(self, arrays: Sequence[Array]) -> list[tuple[Shape, str]]:
@@ -149,7 +149,7 @@ def to_text(operation: Operation) -> str:
     nodes = [(current.op, current.value, [places[arg] for arg in current.args]) for current in places]
     outputs = [places[output] for output in program.outputs]
     dtypes = program.compute_dtype, program.storage_dtype, program.result_dtype
-    return json.dumps(vars(operation) | {"program": (nodes, outputs, dtypes)})
+    return json.dumps(operation._asdict() | {"program": (nodes, outputs, dtypes)})
 
 
 @lru_cache(maxsize=1024)
