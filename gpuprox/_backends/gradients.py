@@ -282,14 +282,13 @@ def pull_back(backend: Backend, job: Job, kind: Kind, result: Array, cotangent: 
     work = _PullBack(backend, job, wanted)
     if not result.size:
         return work.gradients()
-    xp = backend.xp
     if cotangent.shape != result.shape:
-        cotangent = xp.broadcast_to(cotangent, result.shape)
-    arrays = [_with_one_batch_axis(array, 2 if kind is Matrix else 1) for array in (result, cotangent)]
+        cotangent = backend.xp.broadcast_to(cotangent, result.shape)
+    result, cotangent = (_with_one_batch_axis(array, 2 if kind is Matrix else 1) for array in (result, cotangent))
     # One repaired pair in each row would send every block down the slow path, so a diagonal of them goes apart.
     splits_diagonal = kind is Matrix and job.x is job.y and _may_repair_diagonal(job.program)
     with np.errstate(all="ignore"):
         if splits_diagonal:
-            work.add_pairs(_Pairs(Paired, *(xp.diagonal(array, axis1=1, axis2=2) for array in arrays)))
-        work.add_pairs(_Pairs(kind, *arrays, skips_diagonal=splits_diagonal))
+            work.add_pairs(_Pairs(Paired, result.diagonal(0, 1, 2), cotangent.diagonal(0, 1, 2)))
+        work.add_pairs(_Pairs(kind, result, cotangent, skips_diagonal=splits_diagonal))
     return work.gradients()
