@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from backends import require
 from differentiable import EXTREMES, FUNCTIONS, SMOOTH, measure_case, norm_and_slope, rows
-from references import close
+from references import MEASURES, close
 
 import gpuprox as gp
 from gpuprox._backends.fused import kernels
@@ -40,6 +40,13 @@ def only_kernels(monkeypatch):
 def test_derivatives_of_every_measure(name, rng):
     function, arrays = measure_case(name, rng)
     check_grads(jax.jit(function), arrays, order=1, eps=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in MEASURES if name not in SMOOTH])
+def test_flat_measures_have_gradients_for_their_weights(name, rng):
+    function, (x, y, w) = measure_case(name, rng)
+    x, y = (jnp.asarray(array if name == "spearman" else array.round()) for array in (x, y))
+    check_grads(jax.jit(lambda w: function(x, y, w)), [w], order=1, eps=1e-6)
 
 
 @each_function

@@ -95,7 +95,7 @@ def _other_library_route(arrays: Mapping[str, Array], options: Iterable[Any], na
     first = next(iter(arrays.values()))
     xp = array_namespace(first)
     if any(map(is_traced, with_options)):
-        return _traced_jax_route(with_options)
+        return _traced_jax_route(with_options) if name == "jax" else _traced_route(xp, name)
     if any(map(is_sharded, with_options)):  # JAX places new arrays itself, and checks that devices agree
         return _portable_route(xp, None, name, on_host=False)
     _check_shared(arrays, device, "device", ValueError)
@@ -126,6 +126,14 @@ def _traced_jax_route(arrays: list[Array]) -> Route:
 
     backend = traced_backend(arrays)
     return Route(backend, "jax", _widest_float_name(backend.xp, None))
+
+
+def _traced_route(xp: Namespace, name: str) -> Route:
+    """For a library that builds a graph, such as ndonnx."""
+    from gpuprox._backends.portable.backend import Portable
+
+    backend = Portable(xp, None, can_read_values=False, needs_gradients=True, in_one_block=True)
+    return Route(backend, name, _widest_float_name(xp, None))
 
 
 def _is_on_host(array: Array) -> bool:
