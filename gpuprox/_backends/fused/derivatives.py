@@ -20,6 +20,16 @@ Function = Callable[..., list[Array]]
 Vjp = Callable[..., tuple[Any, Callable[[Any], Sequence[Array]]]]  # as `jax.vjp` and `torch.func.vjp`
 
 
+def spread(gradients: Sequence[Array], is_wanted: Sequence[bool]) -> list[Array | None]:
+    """With None in the places that were not wanted, as autograd expects."""
+    remaining = iter(gradients)
+    return [next(remaining) if wanted else None for wanted in is_wanted]
+
+
+def places_of(is_wanted: Sequence[bool]) -> list[int]:
+    return [place for place, wanted in enumerate(is_wanted) if wanted]
+
+
 def of_places(function: Function, arrays: Sequence[Array], places: Sequence[int]) -> Function:
     """The function of the arrays at these places, with the others held fixed."""
 
