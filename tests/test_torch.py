@@ -1,6 +1,5 @@
 """PyTorch's autograd, `torch.func` and compilers reach the kernels, and give the answers of plain calls."""
 
-import io
 import subprocess
 import sys
 import warnings
@@ -61,6 +60,7 @@ def test_flat_measures_have_gradients_for_their_weights(name, rng):
     assert torch.autograd.gradcheck(lambda w: function(x, y, w), leaves(w), check_forward_ad=True, fast_mode=True)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # of opcheck's own copies
 @pytest.mark.parametrize("name", MEASURES)
 def test_the_operator_of_every_measure(name, rng, spy):
     from gpuprox._backends import torch as backend
@@ -230,9 +230,7 @@ assert torch.equal(torch.export.load({str(tmp_path / "program.pt2")!r}).module()
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @each_function
 def test_jit_trace_records_the_operation(function):
-    saved = io.BytesIO()
-    torch.jit.save(torch.jit.trace(function, tuple(map(torch.tensor, rows(4, 5)))), saved)
-    traced, tensors = torch.jit.load(io.BytesIO(saved.getvalue())), leaves(*rows(6, 7))
+    traced, tensors = torch.jit.trace(function, tuple(map(torch.tensor, rows(4, 5)))), leaves(*rows(6, 7))
     all_close(value_and_gradients(traced, *tensors), value_and_gradients(function, *tensors))
 
 

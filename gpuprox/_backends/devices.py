@@ -64,12 +64,12 @@ def on_data_device(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @wraps(function)
     def scoped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if _NEVER_ON_A_GPU.issuperset(map(type, (*arguments, *options.values()))):  # spares small calls a scope
-            return function(*arguments, **options)
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from gpuprox._backends import dynamo
 
             return dynamo.call(scoped, arguments, options)
+        if _NEVER_ON_A_GPU.issuperset(map(type, (*arguments, *options.values()))):  # spares small calls a scope
+            return function(*arguments, **options)
         with data_device(*arguments, *options.values()):
             return function(*arguments, **options)
 

@@ -52,7 +52,9 @@ def _portable(kind: type[Portable]) -> Backend:
 
 def traced_backend(arrays: Sequence[Array]) -> Backend:
     """Not cached, since its integers follow JAX's setting for 64 bits."""
-    if not _has_callbacks() or any(jax.typeof(array).sharding.mesh.size > 1 for array in arrays):
+    if not _has_callbacks():
+        return _portable(_Looping)
+    if any(jax.typeof(array).sharding.mesh.size > 1 for array in arrays):
         return _portable(Portable)
     return Fused(jnp, None, _apply, on_host=False, can_read_values=False)
 
