@@ -227,6 +227,7 @@ assert torch.equal(torch.export.load({str(tmp_path / "program.pt2")!r}).module()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="newer versions of PyTorch have dropped it")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @each_function
 def test_jit_trace_records_the_operation(function):

@@ -15,6 +15,7 @@ from gpuprox.measure import Measure
 
 _TRACEABLE = ("cdist", "pdist", "similarity", "paired_distances", "mahalanobis", "knn")
 _LITERALS = (torch.Tensor, str, int, float, bool, type(None), torch.dtype, torch.device)
+_SEQUENCES = list, tuple  # older versions of Dynamo cannot trace a union of types
 _HANDLE = "gpuprox object"
 
 # A call in Dynamo's graph takes only tensors and literals, so functions and measures go by number. The numbers are
@@ -43,7 +44,7 @@ def _decoded(value: Any) -> Any:
         return float(value)
     if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == _HANDLE:
         return _objects[value[1]]
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [_decoded(item) for item in value]
     if isinstance(value, dict):
         return {key: _decoded(item) for key, item in value.items()}
@@ -51,7 +52,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _is_literal(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return all(_is_literal(item) for item in value)
     if isinstance(value, dict):
         return all(_is_literal(item) for item in value.values())
