@@ -62,12 +62,14 @@ def data_device(*values: Any) -> AbstractContextManager[Any]:
 def on_data_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Every public function and method has this, since CuPy only computes on its current device."""
 
+    name = function.__qualname__
+
     @wraps(function)
     def scoped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from gpuprox._backends import dynamo
 
-            return dynamo.call(scoped, arguments, options)
+            return dynamo.call(scoped, name, arguments, options)
         if _NEVER_ON_A_GPU.issuperset(map(type, (*arguments, *options.values()))):  # spares small calls a scope
             return function(*arguments, **options)
         with data_device(*arguments, *options.values()):

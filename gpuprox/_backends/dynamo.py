@@ -5,6 +5,7 @@ Dynamo imports this module for real when it meets the import, and traces only `c
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,7 +19,7 @@ _LITERALS = (torch.Tensor, str, int, float, bool, type(None), torch.dtype, torch
 _SEQUENCES = list, tuple  # older versions of Dynamo cannot trace a union of types
 _HANDLE = "gpuprox object"
 
-# A call in Dynamo's graph takes only tensors and literals, so functions and measures go by number. The numbers are
+# A call in Dynamo's graph takes only tensors and literals, so measures go by number. The numbers are
 # read while that graph is traced, and are not in the compiled or exported program.
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -28,13 +29,11 @@ def _remember(value: Any) -> None:
     _objects[id(value)] = value
 
 
-def _handle(value: Any) -> tuple[str, int]:
+def _encoded(value: Any) -> Any:
+    if not isinstance(value, Measure):
+        return value
     _remember(value)
     return _HANDLE, id(value)  # Dynamo guards the identity of an object whose `id` is read
-
-
-def _encoded(value: Any) -> Any:
-    return _handle(value) if isinstance(value, Measure) else value
 
 
 def _decoded(value: Any) -> Any:
@@ -60,8 +59,8 @@ def _is_literal(value: Any) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _call_in_graph(function: Any, *arguments: Any, **options: Any) -> Any:
-    return _decoded(function)(*_decoded(arguments), **_decoded(options))
+def _call_in_graph(name: str, /, *arguments: Any, **options: Any) -> Any:
+    return getattr(sys.modules["gpuprox"], name)(*_decoded(arguments), **_decoded(options))
 
 
 @torch.compiler.disable
@@ -69,11 +68,11 @@ def _call_outside_graph(function: Callable[..., Any], arguments: Sequence[Any], 
     return function(*arguments, **options)
 
 
-def call(function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def call(function: Callable[..., Any], name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Any call that cannot be recorded breaks the graph, and runs as it does with no compiler."""
     values = [value for value in (*arguments, *options.values()) if not isinstance(value, Measure)]
     has_tensors = any(isinstance(value, torch.Tensor) for value in values)
-    if not (function.__name__ in _TRACEABLE and has_tensors and _is_literal(values)):
+    if not (name in _TRACEABLE and has_tensors and _is_literal(values)):
         return _call_outside_graph(function, arguments, options)
     encoded_options = {name: _encoded(value) for name, value in options.items()}
-    return _call_in_graph(_handle(function), *[_encoded(value) for value in arguments], **encoded_options)
+    return _call_in_graph(name, *[_encoded(value) for value in arguments], **encoded_options)
