@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
@@ -29,9 +30,46 @@ def result_dtype(arrays: tuple[Array, ...], widest: str = "float64") -> str:
     return "float32" if all(dtype_name(a) in ("float32", "float16", "bfloat16") for a in arrays) else widest
 
 
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """As NumPy's, which would fix the sizes that a compiler keeps symbolic."""
+    if not any(shapes):
+        return ()
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
+            raise ValueError(f"shapes {shapes} do not broadcast")
+        result.append(int(first) if hasattr(first, "dtype") else first)  # `torch.jit.trace` gives sizes as tensors
+    return tuple(reversed(result))
+
+
 def bool_as_uint8(xp: Namespace, values: Array) -> Array:
     """With booleans as 0 and 1, since the standard neither sorts nor adds them."""
     return xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
+
+
+def require_extension(xp: Namespace, extension: str, purpose: str) -> None:
+    """The standard lets a library leave out `linalg` and `fft`."""
+    if not hasattr(xp, extension):
+        raise TypeError(
+            f"{purpose} needs the array API's {extension} extension, which {xp.__name__} lacks: "
+            "convert the data to NumPy"
+        )
+
+
+def sign_of(xp: Namespace, values: Array) -> Array:
+    """As `xp.sign`, which for PyTorch assigns through a mask, and so fails under `vmap`."""
+    ones = xp.ones_like(values)
+    nan_or_zero = xp.where(xp.isnan(values), values, xp.zeros_like(values))
+    return xp.where(values > 0, ones, xp.where(values < 0, -ones, nan_or_zero))
+
+
+def diagonal_of(xp: Namespace, matrices: Array) -> Array:
+    """Of square matrices. The standard has this only in `linalg`, which a library may lack."""
+    if hasattr(xp, "linalg"):
+        return xp.linalg.diagonal(matrices)
+    n = matrices.shape[-1]
+    return xp.reshape(matrices, (*matrices.shape[:-2], n * n))[..., :: n + 1]
 
 
 def drop_axes(array: Array, *dropped: bool) -> Array:

@@ -46,19 +46,39 @@ class Specialization(NamedTuple):
     column_operands: tuple[str, ...] = ()
     omits_missing: bool = False
     needs_gradients: bool = False
+    has_slopes_at_zero_weight: bool = False  # columns of weight 0 keep their values
+
+
+def _finite_at_zero_weight(xp: Symbolic, weights: Any, value: Symbol) -> Symbol:
+    """A value of weight 0 is kept for the derivative by that weight, unless 0 times it would be NaN."""
+    return xp.where((weights != 0) | (abs(value) < np.inf), value, 0)
+
+
+class _OverZeroWeights(Over):
+    """Sums over columns that keep their values although their weights may be 0."""
+
+    def sum(self, term: Any) -> Symbol:
+        value = Symbol(number_node(term))
+        if value.node.per_column:
+            term = _finite_at_zero_weight(self.xp, self.weights, value)
+        return super().sum(term)
 
 
 class MeasurePrograms:
     """Owns the programs of one specialization of a measure. Each is traced when it is first needed."""
 
     def __init__(self, specialization: Specialization) -> None:
-        self.measure, self.dtypes, parameters, column_operands, self.omits_missing, self.needs_gradients = (
-            specialization
-        )
+        self.measure = specialization.measure
+        self.dtypes = specialization.dtypes
+        self.omits_missing = specialization.omits_missing
+        self.needs_gradients = specialization.needs_gradients
+        self._has_slopes_at_zero_weight = specialization.has_slopes_at_zero_weight
         self.xp = Symbolic(self.dtypes.compute)
         # What the measure's functions may ask for by keyword.
-        self.keywords: dict[str, Any] = {name: leaf("column", k) for k, name in enumerate(column_operands)}
-        for name, value in parameters:
+        self.keywords: dict[str, Any] = {
+            name: leaf("column", k) for k, name in enumerate(specialization.column_operands)
+        }
+        for name, value in specialization.parameters:
             self.keywords[name] = leaf("scalar", parameter_scalar(name)) if value is None else value
         # Rows cannot be prepared ahead if the columns that count depend on both, or if they could not hold the result.
         self._prepares_each_pair = self.omits_missing or self.dtypes.packed or self.dtypes.sparse
@@ -92,6 +112,8 @@ class MeasurePrograms:
                 f"the prepare of {self.measure.name!r} gives one number for a row, but must give one for each column: "
                 "add 0 * a to repeat it"
             )
+        if self._has_slopes_at_zero_weight:
+            return _finite_at_zero_weight(self.xp, self.keywords["w"], prepared)
         return prepared
 
     @cached_property
@@ -142,7 +164,8 @@ class MeasurePrograms:
             return OverBits(self.xp)
         if self.dtypes.sparse:
             return OverStored(self.xp, self.keywords.get("w"), present)
-        return Over(self.xp, self.keywords.get("w"), present)
+        over_type = _OverZeroWeights if self._has_slopes_at_zero_weight else Over
+        return over_type(self.xp, self.keywords.get("w"), present)
 
     # Missing values.
 

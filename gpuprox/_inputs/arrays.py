@@ -6,6 +6,7 @@ import copy
 import mmap
 import numbers
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,27 @@ _LIBRARY_OF_PACKAGE = {
     "jax": "jax",
     "jaxlib": "jax",
     "dask": "dask",
+    "sparse": "sparse",  # pydata's, whose arrays inherit from a class of NumPy's
 }
 
 
 def library(value: Any) -> str:
     """The library that an array comes from. A subclass counts as its base."""
-    if isinstance(value, np.ndarray):
+    own_type: type = type(value)
+    return _library_of_type(own_type)
+
+
+@lru_cache(maxsize=256)
+def _library_of_type(own_type: type) -> str:
+    if issubclass(own_type, np.ndarray):
         return "numpy"
-    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    packages = [kind.__module__.partition(".")[0] for kind in own_type.__mro__]
     return next((_LIBRARY_OF_PACKAGE[name] for name in packages if name in _LIBRARY_OF_PACKAGE), packages[0])
 
 
 def is_sparse(value: Any) -> bool:
-    return hasattr(type(value), "tocsr")
+    """Whether this is one of SciPy's or CuPy's sparse matrices."""
+    return hasattr(type(value), "tocsr") and library(value) in ("numpy", "cupy")
 
 
 def is_dask(value: Any) -> bool:
@@ -44,15 +53,64 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array_namespace__") or library(value) in ("numpy", "torch", "cupy", "dask")
 
 
+def is_float_tensor(value: Any) -> bool:
+    """Whether this is one of PyTorch's ordinary dense tensors of floats."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor:
+        return False
+    return value.layout is torch.strided and value.is_floating_point()
+
+
+def is_torch_recording() -> bool:
+    """Whether PyTorch is writing operations to a graph, or only following their shapes."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (modes.PROXY, modes.FAKE, modes.FUNCTIONAL)))
+
+
 def is_traced(array: Array) -> bool:
     """Whether an array stands for values that cannot be read."""
     name = library(array)
     if name == "jax":
         return isinstance(array, sys.modules["jax"].core.Tracer)
+    if name == "ndonnx":
+        return _is_onnx_input(array)
     if name != "torch":
         return False
     torch = sys.modules["torch"]
-    return array.is_meta or torch.compiler.is_compiling() or torch.func.debug_unwrap(array) is not array
+    if array.is_meta or is_torch_recording():
+        return True
+    # `torch.func.debug_unwrap` is the public way to tell, but PyTorch 2.6 lacks it.
+    return torch._C._functorch.is_functorch_wrapped_tensor(array)
+
+
+def is_unreadable(array: Array) -> bool:
+    """Whether no check may read an array's values: it is traced, or Dask would have to compute it."""
+    return is_dask(array) or is_traced(array)
+
+
+def _is_onnx_input(array: Array) -> bool:
+    """Whether one of ndonnx's arrays depends on an input of the model that is being built."""
+    try:
+        array.unwrap_numpy()
+    except ValueError:
+        return True
+    return False
+
+
+def requires_grad(value: Any) -> bool:
+    return getattr(type(value), "requires_grad", None) is not None and value.requires_grad
+
+
+def may_have_derivatives(value: Any) -> bool:
+    """Whether a framework may be differentiating by this array, in either mode."""
+    if is_traced(value) or requires_grad(value):
+        return True
+    return library(value) == "torch" and sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None
 
 
 def is_table(value: Any) -> bool:
@@ -71,19 +129,26 @@ def is_mapped(array: Array) -> bool:
 
 
 def detached(array: Array) -> Array:
-    """For results that have no gradient."""
-    return array.detach() if getattr(array, "requires_grad", False) else array
+    """The same values, as a constant for any derivative."""
+    name = library(array)
+    if name == "jax" and is_traced(array):
+        return sys.modules["jax"].lax.stop_gradient(array)
+    return array.detach() if name == "torch" else array
 
 
 def snapshot(value: Any) -> Any:
-    """A copy of an array in memory that its owner could change. Anything else is returned as it is."""
+    """A copy of an array in memory that its owner could change. A tensor that is being learnt is not copied."""
     if library(value) == "cupy":
         return value.copy()
     if is_sparse(value) or (isinstance(value, np.ndarray) and not is_mapped(value)):
         return value.copy()
     if library(value) == "torch" and not value.requires_grad:
         return value.clone()
-    return value if library(value) in ("numpy", "jax", "torch", "dask") else copy.deepcopy(value)
+    if library(value) in ("numpy", "jax", "torch", "dask"):
+        return value
+    if is_array(value):
+        return value.__array_namespace__().asarray(value, copy=True)
+    return copy.deepcopy(value)
 
 
 def count_of(value: Any, argument: str, least: int = 1) -> int:

@@ -5,28 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from array_api_compat import device
-
-from gpuprox._inputs.integers import exceeds_float64
-from gpuprox._types import Array, Namespace, widest_float
+from gpuprox._inputs.arrays import is_traced, library
+from gpuprox._inputs.integers import ROUNDED_INTEGERS, exceeds_float64, integer_difference, may_be_rounded
+from gpuprox._inputs.sharding import device_of
+from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
 
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
     """values − origin in the widest float: exact for close values, even integers that no float holds."""
-    wide = widest_float(xp, device(values))
-    if all(xp.isdtype(a.dtype, "integral") and xp.iinfo(a.dtype).bits == 64 for a in (values, origin)):
-        high, low = (xp.astype(part(values), wide) - xp.astype(part(origin), wide) for part in (_high, _low))
-        return high * 2.0**32 + low
+    wide = widest_float(xp, device_of(values))
+    if may_be_rounded(xp, values, wide) and may_be_rounded(xp, origin, wide):
+        return integer_difference(xp, values, origin, wide)
     values = values if xp.isdtype(values.dtype, "real floating") else xp.astype(values, wide)
     return values - xp.astype(origin, wide, copy=False)
-
-
-def _high(integers: Array) -> Array:
-    return integers >> 32
-
-
-def _low(integers: Array) -> Array:
-    return integers & (2**32 - 1)
 
 
 def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array) -> Array:
@@ -35,6 +26,24 @@ def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array)
     return xp.where(missing, math.nan, function(xp.where(missing, 0.0, values)))
 
 
+def _can_read_as_float64(xp: Namespace, rows: Array) -> bool:
+    if library(rows) in ("numpy", "cupy"):  # spares small calls the other questions
+        return True
+    return widest_float(xp, device_of(rows)) != xp.float32 and not is_traced(rows)
+
+
 def distant_origin(xp: Namespace, rows: Array) -> Array | None:
-    """A row to subtract from integers that are too large for float64: each column's least value. Else None."""
-    return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None
+    """A row to subtract from integers that are too large for the widest float: each column's least value, or None.
+
+    Under `jit`, or with no float64, the values are not read, and the row has 0 for a column that needs no offset.
+    """
+    if dtype_name(rows) not in ROUNDED_INTEGERS["float32"] or not math.prod(rows.shape):
+        return None
+    if _can_read_as_float64(xp, rows):
+        return xp.min(rows, axis=-2, keepdims=True) if exceeds_float64(xp, rows) else None
+    wide = widest_float(xp, device_of(rows))
+    if not may_be_rounded(xp, rows, wide):
+        return None
+    least = xp.min(rows, axis=-2, keepdims=True)
+    is_distant = xp.max(xp.abs(xp.astype(rows, wide)), axis=-2, keepdims=True) >= 2 / float(xp.finfo(wide).eps)
+    return xp.where(is_distant, least, xp.zeros_like(least))

@@ -6,10 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from array_api_compat import array_namespace, device, is_lazy_array
+from array_api_compat import array_namespace, is_lazy_array
 
+from gpuprox._inputs.arrays import is_traced
+from gpuprox._inputs.sharding import device_of
 from gpuprox._numerics.exact import difference
-from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
+from gpuprox._types import Array, Namespace, bool_as_uint8, diagonal_of, sign_of, widest_float
+
+
+def _is_lazy(array: Array) -> bool:
+    return is_lazy_array(array) or is_traced(array)
 
 
 def _folded(xp: Namespace, reduction: Any, rows: Array) -> Array:
@@ -33,7 +39,7 @@ class Extremes:
         rows = bool_as_uint8(xp, rows)
         low = _folded(xp, xp.min, rows)
         high = _folded(xp, xp.max, rows)
-        if xp.isdtype(rows.dtype, "real floating") and (is_lazy_array(low) or bool(xp.any(xp.isnan(low)))):
+        if xp.isdtype(rows.dtype, "real floating") and (_is_lazy(low) or bool(xp.any(xp.isnan(low)))):
             low = _folded(xp, xp.min, xp.where(xp.isnan(rows), math.inf, rows))
             high = _folded(xp, xp.max, xp.where(xp.isnan(rows), -math.inf, rows))
         return Extremes(low, high)
@@ -62,7 +68,7 @@ class Moments:
     def of(xp: Namespace, rows: Array, full: bool, narrow: bool = False) -> Moments:
         """With `narrow`, float32 rows are centred and multiplied in float32."""
         rows = bool_as_uint8(xp, rows)
-        if is_lazy_array(rows):
+        if _is_lazy(rows):
             return Moments._of_any(xp, rows, full)
         ordinary = Moments._of_ordinary(xp, rows, full, narrow and rows.dtype == xp.float32)
         return ordinary or Moments._of_any(xp, rows, full)
@@ -81,14 +87,14 @@ class Moments:
         scatter = centred.mT @ centred if full else ones @ (centred * centred)
         if narrow:
             scatter -= rows.shape[-2] * (mean.mT * mean if full else mean**2)
-        squares = xp.linalg.diagonal(scatter)[..., None, :] if full else scatter
+        squares = diagonal_of(xp, scatter)[..., None, :] if full else scatter
         limits = xp.finfo(mean.dtype)
         small = squares < float(limits.smallest_normal) ** 0.5
         if not bool(xp.all(squares < float(limits.max) ** 0.5)):
             return None
         if bool(xp.any(small)) and bool(xp.any(small & (centred != 0))):
             return None
-        mean, scatter, squares = (xp.astype(a, widest_float(xp, device(rows))) for a in (mean, scatter, squares))
+        mean, scatter, squares = (xp.astype(a, widest_float(xp, device_of(rows))) for a in (mean, scatter, squares))
         divisor = xp.sqrt(xp.where(small, 1.0, squares))
         scatter = scatter / (divisor.mT * divisor if full else divisor**2)
         count = xp.full_like(mean[..., :1] if full else mean, rows.shape[-2])
@@ -141,13 +147,13 @@ class Moments:
 
     def deviation(self, ddof: int = 1) -> Array:
         xp = array_namespace(self.mean)
-        squares = xp.linalg.diagonal(self.scatter)[..., None, :] if self.full else self.scatter
-        return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * xp.sign(squares)
+        squares = diagonal_of(xp, self.scatter)[..., None, :] if self.full else self.scatter
+        return self.unit * xp.sqrt(xp.where(squares == 0, 1.0, squares) / (self.count - ddof)) * sign_of(xp, squares)
 
     def correlation(self) -> Array:
         """With zeros for a constant column."""
         xp = array_namespace(self.mean)
-        squares = xp.linalg.diagonal(self.scatter)[..., None, :]
+        squares = diagonal_of(xp, self.scatter)[..., None, :]
         return self.scatter / self._products(xp.sqrt(xp.where(squares == 0, 1.0, squares)))
 
 

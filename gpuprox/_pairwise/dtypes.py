@@ -6,6 +6,7 @@ from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
 from gpuprox._inputs.arrays import is_sparse
+from gpuprox._inputs.integers import ROUNDED_INTEGERS
 from gpuprox._inputs.options import Request
 from gpuprox._inputs.sparse import as_csr
 from gpuprox._types import Array, dtype_name, result_dtype, widest_float
@@ -33,6 +34,19 @@ def _compute_dtype(result: str, measure: Measure, route: Route, arrays: tuple[Ar
     return "float64" if widest_float(xp, route.backend.device) != xp.float32 else result
 
 
+def _stays_integer(measure: Measure, route: Route, arrays: tuple[Array, ...], compute: str) -> bool:
+    """Whether rows are stored as the integers that they are, so that each pair is subtracted before it is rounded.
+
+    That is for a device with no float64, and for `jit`, where no offset can be chosen to suit the values.
+    """
+    if route.backend.can_read_values and compute == "float64":
+        return False
+    name = dtype_name(arrays[0])
+    if name not in ROUNDED_INTEGERS[compute] or any(dtype_name(array) != name for array in arrays):
+        return False
+    return "common_shift" in measure.invariances and not (measure.encode or measure.prepare)
+
+
 def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *others: Array) -> Dtypes:
     measure, arrays = request.measure, (x, reference, *others)
     result = request.dtype or result_dtype(arrays, route.widest_float_name)
@@ -42,7 +56,8 @@ def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *o
     if any(map(is_sparse, arrays)):
         return Dtypes(compute, compute, result, sparse=True)
     if measure.reads == "numbers" and "bits" not in measure.accepts:
-        return Dtypes(compute, compute, result)
+        storage = dtype_name(x) if _stays_integer(measure, route, arrays, compute) else compute
+        return Dtypes(compute, storage, result)
 
     given = {dtype_name(array) for array in arrays}
     has_floats = any("float" in name for name in given)

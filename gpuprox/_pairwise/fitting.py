@@ -12,6 +12,7 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.routes import Route
 from gpuprox._compiler.compose import Dtypes, Specialization, parameter_scalar, programs_of
 from gpuprox._compiler.program import Program
+from gpuprox._inputs.arrays import detached, is_traced, requires_grad
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.options import Request, read_request
 from gpuprox._inputs.schema import Schema
@@ -23,8 +24,10 @@ from gpuprox.measure import Measure, keywords_of
 _LARGEST_COMPILED_PARAMETER = 64
 
 
-def _compiled_value(parameter: float) -> float | None:
+def _compiled_value(parameter: float | Array) -> float | None:
     """Small whole and half values are compiled in, since powers of them multiply out. Others share one kernel."""
+    if not isinstance(parameter, float):
+        return None
     return parameter if 2 * parameter % 1 == 0 and abs(parameter) <= _LARGEST_COMPILED_PARAMETER else None
 
 
@@ -52,19 +55,29 @@ class Fit:
         self.column_operands: Array | None = None
         self.weights: Array | None = None  # as one row, in the widest float
         self.counted_columns: Array | None = None  # a mask, if some columns may have no weight
+        self.has_slopes_at_zero_weight = False  # those columns are then measured too, for the derivative by `w`
         self.scalars: dict[str, Any] = {
             "width": float(self.width),
             "underflow_from": 0.0,
             "underflow_below": _smallest_exact_total(dtypes.compute),
         }
         for name, value in request.parameters:
-            self.scalars[parameter_scalar(name)] = value
+            self.scalars[parameter_scalar(name)] = self._scalar(value, name)
         operand_names = self._fit(context) if context else ()
+        self.is_refused = context.is_refused if context else None  # under `jit`, whether the fit would have raised
 
         parameters = tuple((name, _compiled_value(value)) for name, value in request.parameters)
         omits_missing = request.nan_policy == "omit" and not dtypes.packed
         self.programs = programs_of(
-            Specialization(self.measure, dtypes, parameters, operand_names, omits_missing, self.backend.needs_gradients)
+            Specialization(
+                self.measure,
+                dtypes,
+                parameters,
+                operand_names,
+                omits_missing,
+                self.backend.needs_gradients and (omits_missing or not self.backend.skips_nan_pairs),
+                has_slopes_at_zero_weight=self.has_slopes_at_zero_weight,
+            )
         )
         if self.width < self.programs.min_width:
             raise ValueError(f"{self.measure.name} reads {self.programs.min_width} columns, got {self.width}")
@@ -72,12 +85,18 @@ class Fit:
     @property
     def has_plain_rows(self) -> bool:
         """Whether prepared rows are dense numbers that can be read, and that count in every pair as they are."""
-        programs = self.programs
-        return not (programs.needs_gradients or programs.omits_missing or self.dtypes.packed or self.dtypes.sparse)
+        dtypes = self.dtypes
+        return not (self.backend.needs_gradients or self.programs.omits_missing or dtypes.packed or dtypes.sparse)
 
     def job(self, program: Program, x: Rows, y: Rows, limits: Limits, diagonal: int | None = None) -> Job:
         is_symmetric = x is y and self.programs.is_symmetric
         return Job(program, x, y, self.column_operands, self.scalars, limits, is_symmetric, diagonal)
+
+    def _scalar(self, value: float | Array, name: str) -> float | Array:
+        if isinstance(value, float):
+            return value
+        array = self.route.operand(value, name)
+        return array if self.backend.needs_gradients else float(array)
 
     def _fit(self, context: FitContext) -> tuple[str, ...]:
         """Call the measure's `fit`, and gather the operands that have a value for each column. Returns their names."""
@@ -85,6 +104,9 @@ class Fit:
         given_weights = self._given_weights(context)
         if given_weights is not None:
             context.is_counted = given_weights > 0
+            if requires_grad(given_weights) or is_traced(self.request.w):
+                self.has_slopes_at_zero_weight = self.backend.may_be_true(xp.any(given_weights == 0))
+                context.has_slopes_at_zero_weight = self.has_slopes_at_zero_weight
         if measure.fit:
             with np.errstate(all="ignore"):
                 self.fitted = measure.fit(context, **self.request.fit_options)
@@ -97,6 +119,9 @@ class Fit:
         if operands:
             rows = xp.broadcast_arrays(*(xp.astype(operand, context.compute_dtype) for operand in operands.values()))
             self.column_operands = self.backend.contiguous(xp.concat(rows, axis=-2), self.dtypes.compute)
+            # Rows are made NaN for a refused fit. But integers cannot be, and weights of 0 would hide it.
+            if context.is_refused is not None and (factors or "int" in self.dtypes.storage):
+                self.column_operands = xp.where(context.is_refused, math.nan, self.column_operands)
         return tuple(operands)
 
     def _given_weights(self, context: FitContext) -> Array | None:
@@ -105,20 +130,23 @@ class Fit:
         xp = self.backend.xp
         weights = xp.astype(context.per_column(self.request.w, "w", 1.0), context.widest_float)[None, :]
         is_valid = (weights >= 0) & (weights <= float(xp.finfo(context.compute_dtype).max))
-        if self.backend.is_true(xp.any(~is_valid)):
-            extremes = f"from {xp.min(weights)} to {xp.max(weights)}"
-            raise ValueError(f"w must be finite and not negative, got values {extremes}")
-        return xp.where(weights < 0, math.nan, weights)  # for `jit`, where the check cannot be made
+        context.refuse(
+            ~is_valid,
+            lambda: f"w must be finite and not negative, got values from {xp.min(weights)} to {xp.max(weights)}",
+        )
+        return weights
 
     def _account_for(self, weights: Array, context: FitContext) -> None:
         xp, backend = self.backend.xp, self.backend
-        if backend.is_true(xp.all(weights == 0)):
-            raise ValueError("w must be positive for at least one column that is measured, got only zeros")
+        context.refuse(
+            xp.all(weights == 0), lambda: "w must be positive for at least one column that is measured, got only zeros"
+        )
         if backend.may_be_true(xp.any(weights == 0)):
             self.counted_columns = weights > 0
         total = xp.sum(xp.astype(weights, context.widest_float))
         if backend.needs_gradients:
             self.scalars["width"] = total
+            self.scalars["underflow_below"] *= xp.clip(xp.max(detached(weights)), min=1.0)
         else:
             self.scalars["width"] = float(total)
             self.scalars["underflow_below"] *= max(1.0, float(xp.max(weights)))
@@ -134,7 +162,7 @@ def fit_measure(
 ) -> Fit:
     """`summary`, if given, is that of a larger reference, of which this is one block."""
     measure = request.measure
-    width = request.bits or reference.shape[-1]
+    width = request.bits or int(reference.shape[-1])
     if not width:
         raise ValueError("the rows have no columns, and a measure needs at least one")
     if not measure.fit and request.w is None:

@@ -11,10 +11,14 @@ from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
 from gpuprox._compiler.graph import Node, rows_read, walk, within_column_loop
 from gpuprox._compiler.ops import OPS, Kind, UnsupportedOperationError
+from gpuprox._inputs.arrays import detached, requires_grad
+from gpuprox._inputs.integers import integer_difference, may_be_rounded
 from gpuprox._types import Array
 
 # What each gives at 0, where its slope is infinite or one-sided.
 _VALUES_AT_ZERO = {"sqrt": 0.0, "abs": 0.0, "log": -math.inf}
+# And at −1 and 1.
+_VALUES_AT_ENDS = {"asin": (-math.pi / 2, math.pi / 2), "acos": (math.pi, 0.0)}
 
 
 def can_evaluate(op: str) -> bool:
@@ -26,7 +30,7 @@ class Evaluation:
     """Owns the values of a program's nodes on one block of pairs.
 
     Columns lie along the last axis, which a value of the whole pair keeps with length 1. `operands` has the arrays that
-    leaves read: "x", "y", "x_stat", "y_stat", and "column 0" and so on.
+    leaves read: "x", "y", "x_stat", "y_stat", "column 0" and so on, and "scalar width" and so on.
     """
 
     def __init__(self, backend: Backend, job: Job, operands: dict[str, Array]) -> None:
@@ -45,6 +49,9 @@ class Evaluation:
         if job.column_operands is not None:
             for k in range(job.column_operands.shape[-2]):
                 operands[f"column {k}"] = job.column_operands[..., k : k + 1, :]
+        for name in job.program.scalar_names:
+            if not isinstance(value := job.scalars[name], float | int):
+                operands[f"scalar {name}"] = value if value.ndim else backend.xp.reshape(value, (1, 1))
         return Evaluation(backend, job, operands)
 
     @staticmethod
@@ -72,12 +79,16 @@ class Evaluation:
         return self.known[n]
 
     def _number(self, value: float | Array) -> Array:
+        if requires_grad(value):  # PyTorch's `asarray` warns of a gradient, or drops it
+            return self.xp.astype(value, self.dtype, copy=False)
         return self.xp.asarray(value, dtype=self.dtype, device=self.backend.device)
 
     def _compute(self, n: Node) -> Array:
         match n.op:
             case "constant":
                 return self._number(n.value)
+            case "scalar" if f"scalar {n.value}" in self.operands:
+                return self.xp.astype(self.operands[f"scalar {n.value}"], self.dtype, copy=False)
             case "scalar":
                 return self._number(self.job.scalars[n.value])
             case "x" | "y":
@@ -87,20 +98,39 @@ class Evaluation:
             case "x_at" | "y_at" | "x_stat" | "y_stat":
                 return self.operands[n.op.removesuffix("_at")][..., n.value : n.value + 1]
             case "repair":
-                needs_fallback, slow_path, fast_path = n.args
-                if not self.backend.can_read_values:
-                    return self.value(fast_path)
-                return self.repaired(self.value(needs_fallback), slow_path, self.value(fast_path))
+                return self._repair(*n.args)
             case "sum":
                 return self._sum(self._terms(n.args[0]))
             case "max":
                 return self.xp.max(self._terms(n.args[0]), axis=-1, keepdims=True)
         return self._apply(n, [self.value(arg) for arg in n.args])
 
+    def _repair(self, needs_fallback: Node, slow_path: Node, fast_path: Node) -> Array:
+        xp, backend = self.xp, self.backend
+        fast_values, is_slow = self.value(fast_path), self.value(needs_fallback)
+        if not backend.needs_gradients:
+            return self.repaired(is_slow, slow_path, fast_values)
+        while slow_path.op == "repair" and slow_path.args[2] is fast_path and backend.may_be_true(xp.any(is_slow)):
+            condition, slow_path, _ = slow_path.args
+            is_slow = is_slow & self.value(condition)
+        if not backend.may_be_true(xp.any(is_slow)):
+            return fast_values
+        fast_values = self._with_gradient_only_where(~is_slow, fast_path)
+        if backend.can_read_values:
+            return self.repaired(is_slow, slow_path, fast_values)
+        return xp.where(is_slow, self._with_gradient_only_where(is_slow, slow_path), fast_values)
+
+    def _with_gradient_only_where(self, is_taken: Array, path: Node) -> Array:
+        """A path that is not taken may have overflowed, and its cotangent of 0 would then give NaN."""
+        operands = {name: self.xp.where(is_taken, array, detached(array)) for name, array in self.operands.items()}
+        return Evaluation(self.backend, self.job, operands).value(path)
+
     def _apply(self, n: Node, arguments: list[Array]) -> Array:
         xp = self.xp
         if not can_evaluate(n.op):
             raise UnsupportedOperationError(n.op, "portable")
+        if n.op == "subtract" and all(may_be_rounded(xp, a, self.dtype) for a in arguments):
+            return integer_difference(xp, arguments[0], arguments[1], self.dtype)
         compares_as_stored = n.is_boolean and arguments[0].dtype == arguments[-1].dtype  # codes must not be rounded
         if not compares_as_stored:
             arguments = [a if a.dtype in (xp.bool, self.dtype) else xp.astype(a, self.dtype) for a in arguments]
@@ -116,6 +146,11 @@ class Evaluation:
         is_flat_already = n.op == "abs" and self.backend.can_read_values  # as PyTorch's is at 0
         if n.op in _VALUES_AT_ZERO and not is_flat_already:
             return xp.where(first == 0, self._number(_VALUES_AT_ZERO[n.op]), function(xp.where(first == 0, one, first)))
+        if n.op in _VALUES_AT_ENDS:
+            is_end = xp.abs(first) == 1
+            at_minus_one, at_one = map(self._number, _VALUES_AT_ENDS[n.op])
+            at_end = xp.where(first > 0, at_one, at_minus_one)
+            return xp.where(is_end, at_end, function(xp.where(is_end, 0 * one, first)))
         if n.op == "multiply" and rows_read(n) == {"x"}:  # as when a row of zeros is divided by its norm
             is_undefined = xp.isnan(first * last)
             product = xp.where(is_undefined, one, first) * xp.where(is_undefined, one, last)
@@ -125,8 +160,15 @@ class Evaluation:
             return xp.where(first == 0, power_of_zero, function(xp.where(first == 0, one, first), last))
         if n.op == "divide":
             by_zero = xp.where(first > 0, math.inf * one, xp.where(first < 0, -math.inf * one, math.nan * one))
-            return xp.where(last == 0, by_zero, first / xp.where(last == 0, one, last))
+            return xp.where(last == 0, by_zero, self._quotient(n, first, xp.where(last == 0, one, last)))
         return function(*arguments)
+
+    def _quotient(self, n: Node, dividend: Array, divisor: Array) -> Array:
+        """JAX's derivative squares the divisor, so one that rescales a whole row is first brought to 1."""
+        if not n.per_column or n.args[1].per_column:
+            return dividend / divisor
+        size = self.xp.where(self.xp.isfinite(divisor), detached(divisor), self._number(1))
+        return (dividend / size) / (divisor / size)
 
     def _terms(self, term: Node) -> Array:
         """A value for each column. These are the large arrays, so each is dropped after its last use."""
