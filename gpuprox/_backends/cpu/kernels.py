@@ -14,7 +14,7 @@ from gpuprox._backends.cpu.lower import Cell, ColumnsInLanes, Layout
 from gpuprox._backends.cpu.schedule import X_BLOCK_ROWS
 from gpuprox._backends.cpu.sinks import CondensedSink, MatrixSink, Sink
 from gpuprox._backends.cpu.target import Compiled, Target
-from gpuprox._compiler.graph import Node, loop_inputs
+from gpuprox._compiler.graph import Node, loop_inputs, rows_read
 from gpuprox._compiler.program import Program
 
 KEPT_KERNELS = 1024
@@ -190,6 +190,7 @@ def listed_pairs(program: Program, layout_type: type[Layout], target: Target) ->
     """Listed rows of x against listed rows of y, with the very arithmetic of `all_pairs`."""
     kernel = KernelBuilder(program, layout_type, target)
     job, step, lanes = kernel.job, kernel.step, kernel.lanes
+    rows = rows_read(program.outputs[0])  # a gradient's coefficients may read neither
     for batch in kernel.batches():
         for p in kernel.code.range(step.x_start, step.x_stop, batch.layout.pairs_per_cell):
             if layout_type.has_one_pair:
@@ -198,8 +199,10 @@ def listed_pairs(program: Program, layout_type: type[Layout], target: Target) ->
             else:
                 x = kernel.panel(batch.x, 0, lanes)
                 y = kernel.panel(batch.y, lanes, lanes)
-                kernel.fill_panel(x, batch.x, p, step.x_stop, job.x_index)
-                kernel.fill_panel(y, batch.y, p, step.x_stop, job.y_index)
+                if "x" in rows:
+                    kernel.fill_panel(x, batch.x, p, step.x_stop, job.x_index)
+                if "y" in rows:
+                    kernel.fill_panel(y, batch.y, p, step.x_stop, job.y_index)
             cell = Cell(x, y, kernel.pair_operands(batch, p, p, step.x_stop))
             batch.layout.reduce_all([cell])
             MatrixSink().store(kernel, batch, kernel.code.index(0), p, step.x_stop, batch.layout.output(cell))

@@ -70,7 +70,6 @@ def _fitted(backend: Backend, result: Array, shape: Shape, dtype: str) -> Array:
 
 def _kernel_job(backend: Backend, job: Job) -> Job:
     """With arrays in C order, and scalars as numbers."""
-
     arrays = [array for array in (*job.x, *job.y, job.column_operands) if array is not None]
     has_only_numbers = all(isinstance(value, float | int) for value in job.scalars.values())
     if has_only_numbers and all(array.flags.c_contiguous for array in arrays):
