@@ -12,7 +12,6 @@ from references import OPTIONS, close, sample
 from test_neighbors import same
 
 import gpuprox as gp
-from gpuprox._backends import dispatch
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.compose import Dtypes, Specialization, programs_of
 from gpuprox._pairwise.comparison import Comparison
@@ -74,7 +73,7 @@ def test_pieces_are_copied_ahead_through_pinned_memory(gpu, dtype, rng, tmp_path
 
 
 def test_without_cupy_the_message_names_the_extra(monkeypatch):
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
+    monkeypatch.setattr("gpuprox._backends.native.find_spec", lambda name: None)
     with pytest.raises(ImportError, match="cuda12"):
         gp.cdist([[1.0]], device="cuda")
 

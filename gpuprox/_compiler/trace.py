@@ -169,4 +169,6 @@ class Symbolic:
         return np.finfo(self._compute_dtype)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):  # as when Python's own tools inspect it
+            raise AttributeError(name)
         return _function(name)

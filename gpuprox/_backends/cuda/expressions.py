@@ -27,7 +27,7 @@ _EXPRESSIONS = lower.EXPRESSIONS | {
     "sqrt": "sqrt({0})",
     "log": "log({0})",
 }
-_CONSTANTS_OF_NUMPY = {*C_TYPES, "isdtype", "iinfo", "__array_namespace_info__"}
+_CONSTANTS_OF_NUMPY = {*C_TYPES, "isdtype", "iinfo", "finfo", "__array_namespace_info__"}
 
 
 def c_type(dtype: Any) -> str:
