@@ -257,6 +257,11 @@ def test_constants_and_statistics_inside_transforms():
     close(torch.vmap(gp.correlation)(torch.stack([y, y**2]))[1], np.corrcoef(y.T**2))
 
 
+def test_vmap_inside_vmap(rng):
+    x = torch.tensor(rng.normal(size=(2, 4, 5, 3)))
+    close(torch.vmap(torch.vmap(gp.pdist, in_dims=1))(x), gp.pdist(x.transpose(1, 2)))
+
+
 def test_autograd_notices_a_write_to_out():
     x, y = map(torch.tensor, rows(4, 5))
     out, (scale,) = gp.cdist(x, y), leaves(2.0)

@@ -138,7 +138,14 @@ class Operation(NamedTuple):
 def with_leading_axis(xp: Namespace, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[list[Array], int]:
     """The arrays with their mapped axis first, or else a new axis of length 1. Also the length of the mapped axis."""
     size = next(array.shape[axis] for array, axis in zip(arrays, axes) if axis is not None)
-    return [array[None] if axis is None else xp.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes)], size
+    return [_with_axis_first(xp, array, axis) for array, axis in zip(arrays, axes)], size
+
+
+def _with_axis_first(xp: Namespace, array: Array, axis: int | None) -> Array:
+    if axis is None:
+        return array[None]
+    # PyTorch's `moveaxis` fails within another `vmap`.
+    return xp.permute_dims(array, (axis, *(other for other in range(array.ndim) if other != axis)))
 
 
 @lru_cache(maxsize=1024)
