@@ -271,7 +271,7 @@ def test_autograd_notices_a_write_to_out():
         loss.backward()
 
 
-def test_the_result_may_be_written_to_before_the_backward_pass():
+def test_the_result_may_be_written_to_before_the_backward_pass(compiled):
     def loss(x, write):
         return write(gp.cdist(x), 2).sin().sum()
 
@@ -279,6 +279,8 @@ def test_the_result_may_be_written_to_before_the_backward_pass():
     expected = torch.autograd.grad(loss(x, torch.mul), x)
     all_close(torch.autograd.grad(loss(x, torch.Tensor.mul_), x), expected)
     all_close([torch.func.grad(loss)(x, torch.Tensor.mul_)], expected)
+    all_close(torch.autograd.grad(compiled(lambda x: gp.cdist(x).mul_(2).sin().sum())(x), x), expected)
+    all_close(torch.autograd.grad(compiled(lambda x: gp.cdist(x))(x).mul_(2).sin().sum(), x), expected)
 
 
 def test_a_differentiable_search_holds_no_matrix(spy):

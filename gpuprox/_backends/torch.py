@@ -62,11 +62,15 @@ def apply(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
     if _needs_array_code(operation, tensors):
         return _array_code(operation, tensors)(*tensors)
     if state.transforms():
-        outputs = _TransformedKernel.apply(to_text(operation), *tensors)
-        return [output.clone() if output.requires_grad else output for output in outputs]  # the caller may write to it
+        return _writable(_TransformedKernel.apply(to_text(operation), *tensors))
     if is_torch_recording():
-        return torch.ops.gpuprox.run(tensors, to_text(operation))
+        return _writable(torch.ops.gpuprox.run(tensors, to_text(operation)))
     return _apply_eagerly(operation, tensors)
+
+
+def _writable(outputs: Sequence[Array]) -> list[Array]:
+    """The caller may write to a result, so it gets a copy of one that is saved for the backward pass."""
+    return [output.clone() if output.requires_grad else output for output in outputs]
 
 
 def _apply_eagerly(operation: Operation, tensors: Sequence[Array]) -> Sequence[Array]:
