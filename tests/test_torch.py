@@ -262,6 +262,12 @@ def test_vmap_inside_vmap(rng):
     close(torch.vmap(torch.vmap(gp.pdist, in_dims=1))(x), gp.pdist(x.transpose(1, 2)))
 
 
+def test_enable_grad_inside_inference_mode():
+    (x,) = leaves([[0.0, 0], [3, 4]])
+    with torch.inference_mode(), torch.enable_grad():
+        assert gp.pdist(x).tolist() == [5]
+
+
 def test_autograd_notices_a_write_to_out():
     x, y = map(torch.tensor, rows(4, 5))
     out, (scale,) = gp.cdist(x, y), leaves(2.0)

@@ -29,7 +29,9 @@ def is_forward_mode() -> bool:
 
 
 def has_leaves(tensors: Sequence[Array]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    # Inference mode records nothing, even within `enable_grad`.
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return is_recording and any(tensor.requires_grad for tensor in tensors)
 
 
 def _layers(tensor: Array) -> list[Array]:
