@@ -24,6 +24,7 @@ REFUSED = {
     "NaN in columns": (lambda x: gp.correlation(x[:, 0], x[:, 1], "spearman", nan_policy="raise"), WITH_NAN),
     "negative weight": (lambda w: gp.pdist(ROWS + 0 * w, "chebyshev", w=w), [1.0, -1]),
     "negative weight of codes": (lambda w: gp.pdist((ROWS + 0 * w).astype(int), "hamming", w=w), [3.0, -1]),
+    "negative weight of integers": (lambda w: gp.pdist((ROWS + 0 * w).astype(int), "chebyshev", w=w), [3.0, -1]),
     "zero weights": (lambda w: gp.pdist(ROWS + w, w=w), [0.0, 0]),
     "zero variance": (lambda v: gp.pdist(ROWS + v, "seuclidean", V=v), [1.0, 0]),
     "infinite range": (lambda x: gp.pdist(x, "gower"), WITH_INF),

@@ -20,6 +20,7 @@ from gpuprox.measure import Measure, call_hook
 UNDERFLOW_FROM = leaf("scalar", "underflow_from")
 UNDERFLOW_BELOW = leaf("scalar", "underflow_below")
 MIN_SIMILARITY = leaf("scalar", "min_similarity")
+IS_REFUSED = leaf("scalar", "is_refused")  # 1 if a traced call would have raised, and else 0
 
 
 def parameter_scalar(name: str) -> str:
@@ -47,6 +48,7 @@ class Specialization(NamedTuple):
     omits_missing: bool = False
     needs_gradients: bool = False
     has_slopes_at_zero_weight: bool = False  # columns of weight 0 keep their values
+    reads_refusal: bool = False  # every value is NaN if `IS_REFUSED`
 
 
 def _finite_at_zero_weight(xp: Symbolic, weights: Any, value: Symbol) -> Symbol:
@@ -73,6 +75,7 @@ class MeasurePrograms:
         self.omits_missing = specialization.omits_missing
         self.needs_gradients = specialization.needs_gradients
         self._has_slopes_at_zero_weight = specialization.has_slopes_at_zero_weight
+        self._reads_refusal = specialization.reads_refusal
         self.xp = Symbolic(self.dtypes.compute)
         # What the measure's functions may ask for by keyword.
         self.keywords: dict[str, Any] = {
@@ -157,6 +160,8 @@ class MeasurePrograms:
         return Program([number_node(output)], self.dtypes.compute, self.dtypes.storage)
 
     def _pair_program(self, output: Any) -> Program:
+        if self._reads_refusal:
+            output = self.xp.where(IS_REFUSED > 0, np.nan, output)
         return Program([number_node(output)], self.dtypes.compute, self.dtypes.storage, self.dtypes.result)
 
     def _over(self, present: Symbol | None = None) -> Over:

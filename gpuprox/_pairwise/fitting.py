@@ -65,6 +65,10 @@ class Fit:
             self.scalars[parameter_scalar(name)] = self._scalar(value, name)
         operand_names = self._fit(context) if context else ()
         self.is_refused = context.is_refused if context else None  # under `jit`, whether the fit would have raised
+        # Rows are made NaN for a refused fit. Integers cannot be, so their programs are told.
+        reads_refusal = self.is_refused is not None and "int" in dtypes.storage
+        if reads_refusal:
+            self.scalars["is_refused"] = self.is_refused
 
         parameters = tuple((name, _compiled_value(value)) for name, value in request.parameters)
         omits_missing = request.nan_policy == "omit" and not dtypes.packed
@@ -77,6 +81,7 @@ class Fit:
                 omits_missing,
                 self.backend.needs_gradients and (omits_missing or not self.backend.skips_nan_pairs),
                 has_slopes_at_zero_weight=self.has_slopes_at_zero_weight,
+                reads_refusal=reads_refusal,
             )
         )
         if self.width < self.programs.min_width:
@@ -119,8 +124,8 @@ class Fit:
         if operands:
             rows = xp.broadcast_arrays(*(xp.astype(operand, context.compute_dtype) for operand in operands.values()))
             self.column_operands = self.backend.contiguous(xp.concat(rows, axis=-2), self.dtypes.compute)
-            # Rows are made NaN for a refused fit. But integers cannot be, and weights of 0 would hide it.
-            if context.is_refused is not None and (factors or "int" in self.dtypes.storage):
+            # Rows are made NaN for a refused fit. But weights of 0 would hide it.
+            if context.is_refused is not None and factors:
                 self.column_operands = xp.where(context.is_refused, math.nan, self.column_operands)
         return tuple(operands)
 
