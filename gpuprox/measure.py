@@ -52,6 +52,9 @@ class Measure:
 
     variant: Hook | None = None
     """Checks the parameters, and may name another measure that serves those values."""
+    allows: Hook | None = None
+    """Whether the parameters are valid, in operators that arrays have too. Under `jit`, `variant` cannot read traced
+    parameters, and every result is NaN if this is false."""
     summarize: Hook | None = None
     """`(xp, rows)` gives a summary of some rows of the reference. Summaries add up."""
     fit: Hook | None = None

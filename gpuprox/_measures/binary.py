@@ -53,8 +53,12 @@ def _both_and_each(xp: Namespace, a: Array, b: Array) -> tuple[Array, ...]:
     return a * b, a * (1 - b), (1 - a) * b
 
 
+def _are_tversky_weights(*, alpha: float, beta: float) -> bool:
+    return (alpha >= 0) & (alpha < math.inf) & (beta >= 0) & (beta < math.inf)
+
+
 def _check_tversky(*, alpha: float, beta: float) -> None:
-    if not (0 <= alpha < math.inf and 0 <= beta < math.inf):
+    if not _are_tversky_weights(alpha=alpha, beta=beta):
         raise ValueError(f"alpha and beta must be finite and at least 0, got {alpha} and {beta}")
 
 
@@ -100,6 +104,7 @@ tversky = _odds(
     lambda both, only_a, only_b, *, alpha, beta: (alpha * only_a + beta * only_b, both),
     parameters={"alpha": 1, "beta": 1},
     variant=_check_tversky,
+    allows=_are_tversky_weights,
     formula="1 − both / (both + α only a + β only b)",
     axioms=frozenset({"nonnegative", "zero_diagonal"}),
 )

@@ -33,8 +33,12 @@ def _share(xp: Namespace, part: Array, compared: Array, least: Array) -> Array:
     return xp.where(enough, xp.clip(part / compared, 0, 1), math.nan)
 
 
+def _is_overlap(*, min_overlap: float) -> bool:
+    return (min_overlap >= 0) & (min_overlap <= 1)
+
+
 def _check_overlap(*, min_overlap: float) -> None:
-    if not 0 <= min_overlap <= 1:
+    if not _is_overlap(min_overlap=min_overlap):
         raise ValueError(f"min_overlap is a share of the weight, from 0 to 1, got {min_overlap}")
 
 
@@ -171,6 +175,7 @@ gower = Measure(
     ),
     parameters={"min_overlap": 0},
     variant=_check_overlap,
+    allows=_is_overlap,
     grows=False,
     reflexive=True,
     reads="mixed",

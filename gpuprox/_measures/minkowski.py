@@ -57,8 +57,12 @@ cityblock = Measure(
 chebyshev = Measure("chebyshev", cityblock.term, "max", formula="max |a − b|", axioms=METRIC, invariances=_SHIFTS)
 
 
+def _is_order(*, p: float) -> bool:
+    return p > 0
+
+
 def _special_order(*, p: float) -> Measure | None:
-    if not p > 0:
+    if not _is_order(p=p):
         raise ValueError(f"p must be greater than 0, got {p}")
     return {1: cityblock, 2: euclidean, math.inf: chebyshev}.get(p)
 
@@ -69,6 +73,7 @@ minkowski = Measure(
     finish=lambda xp, total, *, p: total ** (1 / p),
     parameters={"p": 2},
     variant=_special_order,
+    allows=_is_order,
     rescale=by_largest_difference,
     formula="(Σ|a − b|^p)^(1/p); a metric for p ≥ 1",
     axioms=METRIC,

@@ -19,7 +19,7 @@ from gpuprox._inputs.schema import Schema
 from gpuprox._numerics.blocks import summarize_rows
 from gpuprox._pairwise.context import FitContext
 from gpuprox._types import Array
-from gpuprox.measure import Measure, keywords_of
+from gpuprox.measure import Measure, call_hook, keywords_of
 
 _LARGEST_COMPILED_PARAMETER = 64
 
@@ -64,7 +64,7 @@ class Fit:
         for name, value in request.parameters:
             self.scalars[parameter_scalar(name)] = self._scalar(value, name)
         operand_names = self._fit(context) if context else ()
-        self.is_refused = context.is_refused if context else None  # under `jit`, whether the fit would have raised
+        self.is_refused = self._refusal(context)
         # Rows are made NaN for a refused fit. Integers cannot be, so their programs are told.
         reads_refusal = self.is_refused is not None and "int" in dtypes.storage
         if reads_refusal:
@@ -102,6 +102,15 @@ class Fit:
             return value
         array = self.route.operand(value, name)
         return array if self.backend.needs_gradients else float(array)
+
+    def _refusal(self, context: FitContext | None) -> Array | None:
+        """Under `jit`, whether the fit or the check of the parameters would have raised."""
+        is_refused = context.is_refused if context else None
+        if not (self.measure.allows and any(is_traced(value) for _, value in self.request.parameters)):
+            return is_refused
+        parameters = {name: self.scalars[parameter_scalar(name)] for name in self.measure.parameters}
+        is_invalid = self.backend.xp.logical_not(call_hook(self.measure.allows, parameters))
+        return is_invalid if is_refused is None else is_refused | is_invalid
 
     def _fit(self, context: FitContext) -> tuple[str, ...]:
         """Call the measure's `fit`, and gather the operands that have a value for each column. Returns their names."""
