@@ -87,6 +87,16 @@ def test_32_bit_integers_are_subtracted_before_they_are_rounded(jax, name, dtype
         np.testing.assert_allclose(jax.jit(distances)(times), distances(times), rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["euclidean", "seuclidean", "mahalanobis"])
+@pytest.mark.parametrize("dtype", ["float32", "uint32"])
+def test_32_bit_integers_against_another_dtype(jax, name, dtype):
+    times = TIMES[:3]
+    others = np.array([[1_700_000_000, 5], [1_700_000_128, 1], [1_700_000_512, 4]], dtype)
+    with jax_32_bit():
+        for x, y in (times, others), (others, times):
+            close(jax.jit(lambda x, y: gp.cdist(x, y, name))(x, y), gp.cdist(x, y, name), "float32", scale=100)
+
+
 def test_64_bit_integers_are_subtracted_before_they_are_rounded(jax):
     assert jax.jit(gp.pdist)(2**62 + np.array([[0], [3], [10]])).tolist() == [3, 10, 7]
 

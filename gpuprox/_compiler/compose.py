@@ -36,6 +36,7 @@ class Dtypes(NamedTuple):
     result: str
     packed: bool = False
     sparse: bool = False
+    rounds_integers: bool = False  # some rows are integers that float32 cannot hold, and there is no float64
 
 
 class Specialization(NamedTuple):

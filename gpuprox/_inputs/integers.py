@@ -25,13 +25,24 @@ def may_be_rounded(xp: Namespace, values: Array, float_dtype: DType) -> bool:
     return xp.isdtype(values.dtype, "integral") and xp.iinfo(values.dtype).bits >= xp.finfo(float_dtype).bits
 
 
+def _halves(xp: Namespace, integers: Array, float_dtype: DType) -> tuple[Array, Array]:
+    """Two exact floats that add up to each integer: its high bits and its low bits."""
+    shift = xp.finfo(float_dtype).bits // 2
+    high = xp.astype(integers >> shift, float_dtype) * 2.0**shift
+    return high, xp.astype(integers & (2**shift - 1), float_dtype)
+
+
 def integer_difference(xp: Namespace, first: Array, second: Array, float_dtype: DType) -> Array:
     """first − second, which is rounded only once and cannot wrap. The halves of their bits are subtracted apart."""
-    shift = xp.finfo(float_dtype).bits // 2
-    mask = 2**shift - 1
-    high = xp.astype(first >> shift, float_dtype) - xp.astype(second >> shift, float_dtype)
-    low = xp.astype(first & mask, float_dtype) - xp.astype(second & mask, float_dtype)
-    return high * 2.0**shift + low
+    first_high, first_low = _halves(xp, first, float_dtype)
+    second_high, second_low = _halves(xp, second, float_dtype)
+    return (first_high - second_high) + (first_low - second_low)
+
+
+def rounding_loss(xp: Namespace, integers: Array, float_dtype: DType) -> Array:
+    """What each integer loses when it is converted to the float."""
+    high, low = _halves(xp, integers, float_dtype)
+    return (high - xp.astype(integers, float_dtype)) + low
 
 
 def _span(xp: Namespace, values: Array) -> float:

@@ -5,8 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from gpuprox._inputs.arrays import is_traced, library
-from gpuprox._inputs.integers import ROUNDED_INTEGERS, exceeds_float64, integer_difference, may_be_rounded
+from gpuprox._inputs.arrays import detached, is_traced, library
+from gpuprox._inputs.integers import (
+    ROUNDED_INTEGERS,
+    exceeds_float64,
+    integer_difference,
+    may_be_rounded,
+    rounding_loss,
+)
 from gpuprox._inputs.sharding import device_of
 from gpuprox._types import Array, Namespace, dtype_name, widest_float
 
@@ -14,10 +20,16 @@ from gpuprox._types import Array, Namespace, dtype_name, widest_float
 def difference(xp: Namespace, values: Array, origin: Array) -> Array:
     """values − origin in the widest float: exact for close values, even integers that no float holds."""
     wide = widest_float(xp, device_of(values))
-    if may_be_rounded(xp, values, wide) and may_be_rounded(xp, origin, wide):
+    rounds_values, rounds_origin = may_be_rounded(xp, values, wide), may_be_rounded(xp, origin, wide)
+    if rounds_values and rounds_origin:
         return integer_difference(xp, values, origin, wide)
-    values = values if xp.isdtype(values.dtype, "real floating") else xp.astype(values, wide)
-    return values - xp.astype(origin, wide, copy=False)
+    floats = values if xp.isdtype(values.dtype, "real floating") else xp.astype(values, wide)
+    result = floats - xp.astype(origin, wide, copy=False)
+    if wide == xp.float32 and rounds_values:
+        return result + rounding_loss(xp, values, wide)
+    if wide == xp.float32 and rounds_origin:
+        return result - rounding_loss(xp, origin, wide)
+    return result
 
 
 def around_nan(xp: Namespace, function: Callable[[Array], Array], values: Array) -> Array:
@@ -47,3 +59,18 @@ def distant_origin(xp: Namespace, rows: Array) -> Array | None:
     least = xp.min(rows, axis=-2, keepdims=True)
     is_distant = xp.max(xp.abs(xp.astype(rows, wide)), axis=-2, keepdims=True) >= 2 / float(xp.finfo(wide).eps)
     return xp.where(is_distant, least, xp.zeros_like(least))
+
+
+def harmless_origin(xp: Namespace, rows: Array) -> Array | None:
+    """A float32 row that these rows lose nothing by subtracting, or None if there are none.
+
+    It has the least value of each column whose values are within a factor of two, and 0 for the other columns.
+    """
+    if not math.prod(rows.shape):
+        return None
+    floats = xp.astype(detached(rows), xp.float32)
+    is_finite = xp.isfinite(floats)
+    least = xp.min(xp.where(is_finite, floats, math.inf), axis=-2, keepdims=True)
+    greatest = xp.max(xp.where(is_finite, floats, -math.inf), axis=-2, keepdims=True)
+    is_narrow = greatest - least <= xp.minimum(xp.abs(least), xp.abs(greatest))
+    return xp.where(is_narrow & xp.isfinite(least), least, 0.0)

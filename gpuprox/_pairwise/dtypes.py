@@ -56,8 +56,10 @@ def choose_dtypes(request: Request, route: Route, x: Array, reference: Array, *o
     if any(map(is_sparse, arrays)):
         return Dtypes(compute, compute, result, sparse=True)
     if measure.reads == "numbers" and "bits" not in measure.accepts:
-        storage = dtype_name(x) if _stays_integer(measure, route, arrays, compute) else compute
-        return Dtypes(compute, storage, result)
+        if _stays_integer(measure, route, arrays, compute):
+            return Dtypes(compute, dtype_name(x), result)
+        rounds_integers = compute == "float32" and any(dtype_name(a) in ROUNDED_INTEGERS[compute] for a in arrays)
+        return Dtypes(compute, compute, result, rounds_integers=rounds_integers)
 
     given = {dtype_name(array) for array in arrays}
     has_floats = any("float" in name for name in given)

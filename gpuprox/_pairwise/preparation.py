@@ -23,7 +23,7 @@ from gpuprox._inputs.options import OptionError, Request
 from gpuprox._inputs.sparse import as_csr
 from gpuprox._messages import columns_where, warn
 from gpuprox._numerics import bits
-from gpuprox._numerics.exact import difference, distant_origin
+from gpuprox._numerics.exact import difference, distant_origin, harmless_origin
 from gpuprox._numerics.products import reproducible_product
 from gpuprox._numerics.ranks import average_ranks
 from gpuprox._pairwise.fitting import Fit
@@ -52,14 +52,17 @@ def to_storage(request: Request, route: Route, dtypes: Dtypes, array: Array) -> 
 
 
 def integer_origin(fit: Fit, reference: Array, data: Data) -> Array | None:
-    """An offset to subtract from integers that are too large for float64. Only shift-invariant measures allow this."""
-    if "int64" not in dtype_name(reference) or "int" in fit.dtypes.storage:
+    """An offset to subtract from integers that are too large for the float. Only shift-invariant measures allow it."""
+    may_be_too_large = fit.dtypes.rounds_integers or "int64" in dtype_name(reference)
+    if not may_be_too_large or "int" in fit.dtypes.storage:
         return None
     measure = fit.measure
     subtracts_plain_rows = measure.reads == "numbers" and not measure.encode and not fit.dtypes.sparse
     if not (subtracts_plain_rows and "common_shift" in measure.invariances):
         return None
     xp = fit.route.storage.xp
+    if fit.dtypes.rounds_integers:  # either side may hold them
+        return harmless_origin(xp, reference)
     origin = distant_origin(xp, reference)
     if origin is None:
         return None
