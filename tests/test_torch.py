@@ -268,6 +268,15 @@ def test_enable_grad_inside_inference_mode():
         assert gp.pdist(x).tolist() == [5]
 
 
+@pytest.mark.parametrize("transform", [lambda function: function, torch.vmap], ids=["plain", "vmap"])
+def test_a_reference_that_was_made_in_inference_mode(transform):
+    (x,) = leaves([[3.0, 4]], dtype=torch.float64)
+    with torch.inference_mode():
+        y = torch.zeros(1, 2, dtype=torch.float64)
+    transform(lambda x: gp.cdist(x, y))(x).sum().backward()
+    close(x.grad, [[0.6, 0.8]])
+
+
 def test_autograd_notices_a_write_to_out():
     x, y = map(torch.tensor, rows(4, 5))
     out, (scale,) = gp.cdist(x, y), leaves(2.0)

@@ -111,7 +111,13 @@ def _run(operation: Operation, tensors: Sequence[Array]) -> list[Array]:
 def _save(context: Any, operation: Operation, tensors: Sequence[Array], outputs: Sequence[Array]) -> None:
     context.operation = operation
     context.has_kernel = has_backward_kernel(operation)
-    context.save_for_backward(*tensors, *(outputs if context.has_kernel else ()))
+    savable = [tensor.clone() if _is_frozen(tensor) else tensor for tensor in tensors]
+    context.save_for_backward(*savable, *(outputs if context.has_kernel else ()))
+
+
+def _is_frozen(tensor: Array) -> bool:
+    """Autograd refuses to save a constant that was made in inference mode, such as a fixed model's embeddings."""
+    return tensor.is_inference() and not tensor.requires_grad
 
 
 def _gradients(
