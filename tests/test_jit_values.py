@@ -60,6 +60,14 @@ def test_what_would_raise_gives_nan(jax, function, argument):
     assert np.isnan(jax.jit(function)(argument)).all()
 
 
+@pytest.mark.parametrize("rows", [ROWS, WITH_NAN, WITH_INF], ids=["finite", "NaN", "inf"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_traced_p_may_be_infinite(jax, rows, dtype):
+    x = rows.astype(dtype)
+    got = jax.jit(lambda x, p: gp.cdist(x, x[1:], "minkowski", p=p))(x, np.inf)
+    np.testing.assert_allclose(got, gp.cdist(x, x[1:], "chebyshev"), rtol=1e-6)
+
+
 def test_a_wrong_shape_still_raises(jax):
     with pytest.raises(ValueError, match="two columns"):
         jax.jit(lambda x: gp.pdist(x, "haversine"))(np.zeros((3, 4)))

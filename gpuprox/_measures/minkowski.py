@@ -10,6 +10,8 @@ from gpuprox._types import Array, Namespace
 from gpuprox.measure import METRIC, SEMIMETRIC, Measure
 
 _SHIFTS = frozenset({"common_shift"})
+# An array p may be infinite, and a power of 0 would turn 0, inf and NaN into 1. This is too small to change the rest.
+_LEAST_EXPONENT = 1e-30
 
 
 def _squared_unit(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
@@ -70,7 +72,7 @@ def _special_order(*, p: float) -> Measure | None:
 minkowski = Measure(
     "minkowski",
     term=lambda xp, a, b, *, p: xp.abs(a - b) ** p,
-    finish=lambda xp, total, *, p: total ** (1 / p),
+    finish=lambda xp, total, *, p: total ** (1 / p + _LEAST_EXPONENT),
     parameters={"p": 2},
     variant=_special_order,
     allows=_is_order,
