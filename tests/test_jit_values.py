@@ -24,6 +24,11 @@ REFUSED = {
     "NaN in columns": (lambda x: gp.correlation(x[:, 0], x[:, 1], "spearman", nan_policy="raise"), WITH_NAN),
     "negative weight": (lambda w: gp.pdist(ROWS + 0 * w, "chebyshev", w=w), [1.0, -1]),
     "negative weight of codes": (lambda w: gp.pdist((ROWS + 0 * w).astype(int), "hamming", w=w), [3.0, -1]),
+    "negative weight of integers": (lambda w: gp.pdist((ROWS + 0 * w).astype(int), "chebyshev", w=w), [3.0, -1]),
+    "negative p": (lambda p: gp.pdist(ROWS + p, "minkowski", p=p), -1.0),
+    "zero p of integers": (lambda p: gp.pdist((ROWS + p).astype(int), "minkowski", p=p), 0.0),
+    "negative beta": (lambda b: gp.pdist(ROWS + b, "tversky", beta=b), -1.0),
+    "negative overlap": (lambda share: gp.pdist(ROWS + share, "gower", min_overlap=share), -1.0),
     "zero weights": (lambda w: gp.pdist(ROWS + w, w=w), [0.0, 0]),
     "zero variance": (lambda v: gp.pdist(ROWS + v, "seuclidean", V=v), [1.0, 0]),
     "infinite range": (lambda x: gp.pdist(x, "gower"), WITH_INF),
@@ -55,6 +60,14 @@ def test_what_would_raise_gives_nan(jax, function, argument):
     assert np.isnan(jax.jit(function)(argument)).all()
 
 
+@pytest.mark.parametrize("rows", [ROWS, WITH_NAN, WITH_INF], ids=["finite", "NaN", "inf"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_traced_p_may_be_infinite(jax, rows, dtype):
+    x = rows.astype(dtype)
+    got = jax.jit(lambda x, p: gp.cdist(x, x[1:], "minkowski", p=p))(x, np.inf)
+    np.testing.assert_allclose(got, gp.cdist(x, x[1:], "chebyshev"), rtol=1e-6)
+
+
 def test_a_wrong_shape_still_raises(jax):
     with pytest.raises(ValueError, match="two columns"):
         jax.jit(lambda x: gp.pdist(x, "haversine"))(np.zeros((3, 4)))
@@ -80,6 +93,16 @@ def test_32_bit_integers_are_subtracted_before_they_are_rounded(jax, name, dtype
 
     with jax_32_bit():
         np.testing.assert_allclose(jax.jit(distances)(times), distances(times), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "seuclidean", "mahalanobis"])
+@pytest.mark.parametrize("dtype", ["float32", "uint32"])
+def test_32_bit_integers_against_another_dtype(jax, name, dtype):
+    times = TIMES[:3]
+    others = np.array([[1_700_000_000, 5], [1_700_000_128, 1], [1_700_000_512, 4]], dtype)
+    with jax_32_bit():
+        for x, y in (times, others), (others, times):
+            close(jax.jit(lambda x, y: gp.cdist(x, y, name))(x, y), gp.cdist(x, y, name), "float32", scale=100)
 
 
 def test_64_bit_integers_are_subtracted_before_they_are_rounded(jax):

@@ -257,6 +257,26 @@ def test_constants_and_statistics_inside_transforms():
     close(torch.vmap(gp.correlation)(torch.stack([y, y**2]))[1], np.corrcoef(y.T**2))
 
 
+def test_vmap_inside_vmap(rng):
+    x = torch.tensor(rng.normal(size=(2, 4, 5, 3)))
+    close(torch.vmap(torch.vmap(gp.pdist, in_dims=1))(x), gp.pdist(x.transpose(1, 2)))
+
+
+def test_enable_grad_inside_inference_mode():
+    (x,) = leaves([[0.0, 0], [3, 4]])
+    with torch.inference_mode(), torch.enable_grad():
+        assert gp.pdist(x).tolist() == [5]
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, torch.vmap], ids=["plain", "vmap"])
+def test_a_reference_that_was_made_in_inference_mode(transform):
+    (x,) = leaves([[3.0, 4]], dtype=torch.float64)
+    with torch.inference_mode():
+        y = torch.zeros(1, 2, dtype=torch.float64)
+    transform(lambda x: gp.cdist(x, y))(x).sum().backward()
+    close(x.grad, [[0.6, 0.8]])
+
+
 def test_autograd_notices_a_write_to_out():
     x, y = map(torch.tensor, rows(4, 5))
     out, (scale,) = gp.cdist(x, y), leaves(2.0)
@@ -266,7 +286,7 @@ def test_autograd_notices_a_write_to_out():
         loss.backward()
 
 
-def test_the_result_may_be_written_to_before_the_backward_pass():
+def test_the_result_may_be_written_to_before_the_backward_pass(compiled):
     def loss(x, write):
         return write(gp.cdist(x), 2).sin().sum()
 
@@ -274,6 +294,8 @@ def test_the_result_may_be_written_to_before_the_backward_pass():
     expected = torch.autograd.grad(loss(x, torch.mul), x)
     all_close(torch.autograd.grad(loss(x, torch.Tensor.mul_), x), expected)
     all_close([torch.func.grad(loss)(x, torch.Tensor.mul_)], expected)
+    all_close(torch.autograd.grad(compiled(lambda x: gp.cdist(x).mul_(2).sin().sum())(x), x), expected)
+    all_close(torch.autograd.grad(compiled(lambda x: gp.cdist(x))(x).mul_(2).sin().sum(), x), expected)
 
 
 def test_a_differentiable_search_holds_no_matrix(spy):

@@ -10,6 +10,8 @@ from gpuprox._types import Array, Namespace
 from gpuprox.measure import METRIC, SEMIMETRIC, Measure
 
 _SHIFTS = frozenset({"common_shift"})
+# An array p may be infinite, and a power of 0 would turn 0, inf and NaN into 1. This is too small to change the rest.
+_LEAST_EXPONENT = 1e-30
 
 
 def _squared_unit(xp: Namespace, a: Array, b: Array, over: Any) -> tuple[Array, ...]:
@@ -57,8 +59,12 @@ cityblock = Measure(
 chebyshev = Measure("chebyshev", cityblock.term, "max", formula="max |a − b|", axioms=METRIC, invariances=_SHIFTS)
 
 
+def _is_order(*, p: float) -> bool:
+    return p > 0
+
+
 def _special_order(*, p: float) -> Measure | None:
-    if not p > 0:
+    if not _is_order(p=p):
         raise ValueError(f"p must be greater than 0, got {p}")
     return {1: cityblock, 2: euclidean, math.inf: chebyshev}.get(p)
 
@@ -66,9 +72,10 @@ def _special_order(*, p: float) -> Measure | None:
 minkowski = Measure(
     "minkowski",
     term=lambda xp, a, b, *, p: xp.abs(a - b) ** p,
-    finish=lambda xp, total, *, p: total ** (1 / p),
+    finish=lambda xp, total, *, p: total ** (1 / p + _LEAST_EXPONENT),
     parameters={"p": 2},
     variant=_special_order,
+    allows=_is_order,
     rescale=by_largest_difference,
     formula="(Σ|a − b|^p)^(1/p); a metric for p ≥ 1",
     axioms=METRIC,
