@@ -97,9 +97,11 @@ def _estimate_program(exact: Program, is_cosine_similarity: bool) -> Program:
 
 
 def _is_quicker(backend: Backend, job: Job) -> bool:
-    n, m, width, tuning = job.x.count, job.y.count, job.x.width, backend.tuning
-    has_enough_work = min(n, m) >= tuning.min_sliced_rows and n * m * width >= tuning.min_sliced_terms
-    return has_enough_work and width in tuning.sliced_widths
+    width, tuning = job.x.width, backend.tuning
+    if width not in tuning.sliced_widths:
+        return False
+    n, m = job.x.count, job.y.count
+    return min(n, m) >= tuning.min_sliced_rows and n * m * width >= tuning.min_sliced_terms
 
 
 def _has_room(backend: Backend, job: Job, index: Index) -> bool:
