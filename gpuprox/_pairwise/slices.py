@@ -105,8 +105,9 @@ def _is_quicker(backend: Backend, job: Job) -> bool:
 
 
 def _has_room(backend: Backend, job: Job, index: Index) -> bool:
-    new_rows = (0 if "slices" in index else job.y.count) + (0 if job.x is job.y else job.x.count)
-    size = _SLICES * job.x.width * new_rows
+    new_y_rows = 0 if "slices" in index else job.y.count
+    new_x_rows = 0 if job.x is job.y else job.x.count
+    size = _SLICES * job.x.width * (new_x_rows + new_y_rows)
     return backend.workspace_bytes(job.limits, size) >= size
 
 
