@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +29,12 @@ FIXTURES = {
     "gpu": ["cupy"],
 }
 MISSING_GPU = pytest.StashKey()
+# These import a framework as soon as their examples are collected.
+FRAMEWORK_FILES = {
+    "torch": ["gpuprox/*torch*.py", "gpuprox/_backends/dynamo.py", "docs/gradients.md"],
+    "jax": ["gpuprox/_backends/jax.py"],
+}
+collect_ignore_glob = [path for name, paths in FRAMEWORK_FILES.items() if not find_spec(name) for path in paths]
 
 
 def pytest_addoption(parser):
