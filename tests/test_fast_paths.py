@@ -16,6 +16,8 @@ from gpuprox._pairwise import kd_tree, screening
 from gpuprox._pairwise.comparison import Comparison
 from gpuprox.association import _counting as counting
 
+KINDS = ["normal", "clustered", "duplicates", "distant", "tiny", "wild"]
+
 
 def awkward(rng, kind, n, width):
     rows = rng.normal(size=(n, width))
@@ -46,18 +48,23 @@ def surviving_shares(rounds):
     return [len(found.i) / (len(index) * search.job.x.count) for search, index, found in pruned]
 
 
-@pytest.mark.filterwarnings("ignore:.*is NaN for rows")
-@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny", "wild"])
-@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation"])
-def test_screening_changes_nothing(screened, name, kind, real, rng):
-    x, y = awkward(rng, kind, 60, 30).astype(real), awkward(rng, kind, 9000, 30).astype(real)
-    matrix = gp.cdist(x, y, name)
-    same(gp.knn(x, y, name, k=3), by_sorting(matrix, 3))
+def check_screened_searches(library, screened, x, y, name, **radius_options):
+    """Both searches are screened, and agree with the matrix. `screened` is left with the radius search's rounds."""
+    matrix = library.cdist(x, y, name)
+    same(library.knn(x, y, name, k=3), by_sorting(matrix, 3))
     assert screened
     screened.clear()
     radius = np.sort(matrix[1])[4]
-    same(gp.radius_neighbors(x, y, name, radius=radius, memory=2**20), within(matrix, matrix <= radius))
+    same(library.radius_neighbors(x, y, name, radius=radius, **radius_options), within(matrix, matrix <= radius))
     assert screened
+
+
+@pytest.mark.filterwarnings("ignore:.*is NaN for rows")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation"])
+def test_screening_changes_nothing(screened, name, kind, real, rng):
+    x, y = awkward(rng, kind, 60, 30).astype(real), awkward(rng, kind, 9000, 30).astype(real)
+    check_screened_searches(gp, screened, x, y, name, memory=2**20)
     if kind in ("normal", "clustered", "duplicates"):
         assert len(surviving_shares(screened)) == len(screened)
 

@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 from backends import require
-from test_fast_paths import awkward, surviving_shares
-from test_neighbors import by_sorting, same, within
+from test_fast_paths import KINDS, awkward, check_screened_searches, surviving_shares
+from test_neighbors import by_sorting, same
 
 import gpuprox as gp
 from gpuprox._pairwise import screening, searches
-
-KINDS = ["normal", "clustered", "duplicates", "distant", "tiny", "wild"]
 
 
 @pytest.fixture
@@ -92,13 +90,7 @@ def test_selection_from_long_rows(gpu, k, real, rng):
 @pytest.mark.parametrize("name", ["euclidean", "cosine"])
 def test_screening_changes_nothing(gpu, screened, name, kind, real, rng):
     x, y = awkward(rng, kind, 50, 30).astype(real), awkward(rng, kind, 4900, 30).astype(real)
-    matrix = gpu.cdist(x, y, name)
-    same(gpu.knn(x, y, name, k=3), by_sorting(matrix, 3))
-    assert screened
-    screened.clear()
-    radius = np.sort(matrix[1])[4]
-    same(gpu.radius_neighbors(x, y, name, radius=radius), within(matrix, matrix <= radius))
-    assert screened
+    check_screened_searches(gpu, screened, x, y, name)
     if kind in ("normal", "duplicates"):
         assert max(surviving_shares(screened)) < 0.01
 
