@@ -43,8 +43,8 @@ class Launch:
         if self.batch_shape and not job.pair_operands:  # with those, the rows come contiguous
             job = job._replace(x=job.x.contiguous(np), y=job.y.contiguous(np))
         x, y = job.x, job.y
-        self.n = x.count if job.x_index is None else len(job.x_index)
-        self.m = y.count if job.y_index is None else len(job.y_index)
+        self.n = job.x_count
+        self.m = job.y_count
         self.width = x.width
         self.row_bytes = self.width * x.values.itemsize + max(x.stat_count, y.stat_count) * self.dtype.itemsize
         self.lanes = self.target.vector_bytes // max(self.dtype.itemsize, x.values.itemsize)
