@@ -190,7 +190,7 @@ class Backend(Protocol):
         return nullcontext()
 
     def wait(self) -> None:
-        """Until the work that this thread has queued is done."""
+        """Synchronize: wait for the work on the current stream to finish."""
         return
 
     def for_each(self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:

@@ -1,4 +1,4 @@
-"""What is built from the rows of a reference to measure fewer pairs exactly."""
+"""A cache of what is built from a reference's rows, such as their quantized copies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Built = TypeVar("Built")
 
 
 class Index:
-    """Owns what has been built, by name, if the reference is kept for many calls. Otherwise it holds nothing."""
+    """Caches each item by name if the reference is kept for many calls. Otherwise it builds the item every time."""
 
     def __init__(self, backend: Backend, is_kept: bool) -> None:
         self.is_kept = is_kept

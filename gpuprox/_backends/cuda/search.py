@@ -49,7 +49,7 @@ def within(gpu: Device, job: Job, reduction: Within) -> Pairs:
 
 
 def _spread_order(job: Job) -> Array:
-    """The rows of y, in an order whose every beginning is spread evenly over them all."""
+    """A permutation of the rows of y in which every prefix is an evenly spread sample: the golden-ratio sequence."""
     count = job.y_count
     step = int(count * _GOLDEN_SECTION) % (_LARGEST_PRODUCT // count)
     while math.gcd(step, count) != 1:
