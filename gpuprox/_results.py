@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import library
+from gpuprox._inputs.arrays import library, to_host
 from gpuprox._types import Array, Namespace
 
 
@@ -74,22 +74,6 @@ def _sparse_library(array: Array) -> tuple[Namespace, Any, Callable[[Array], Arr
     from scipy.sparse import csr_array
 
     return np, csr_array, to_host
-
-
-def to_host(array: Array) -> np.ndarray:
-    """A NumPy copy or view of an array from any library and device."""
-    name = library(array)
-    if name == "dask":
-        return np.asarray(array.compute())
-    if name in ("numpy", "jax") or not hasattr(array, "__dlpack__"):
-        return np.asarray(array)
-    if name == "cupy":
-        return array.get()
-    if name == "torch":
-        return array.detach().cpu().numpy()
-    if name == "ndonnx":  # which has no DLPack
-        return array.unwrap_numpy()
-    return np.from_dlpack(array)
 
 
 class _Nearest(NamedTuple):

@@ -136,6 +136,22 @@ def detached(array: Array) -> Array:
     return array.detach() if name == "torch" else array
 
 
+def to_host(array: Array) -> np.ndarray:
+    """A NumPy copy or view of an array from any library and device."""
+    name = library(array)
+    if name == "dask":
+        return np.asarray(array.compute())
+    if name in ("numpy", "jax") or not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
+    if name == "cupy":
+        return array.get()
+    if name == "torch":
+        return array.detach().cpu().numpy()
+    if name == "ndonnx":  # which has no DLPack
+        return array.unwrap_numpy()
+    return np.from_dlpack(array)
+
+
 def snapshot(value: Any) -> Any:
     """A copy of an array in memory that its owner could change. A tensor that is being learnt is not copied."""
     if library(value) == "cupy":
