@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -27,3 +28,10 @@ def blocks_by_work(work: np.ndarray, size: float) -> list[Block]:
     block_numbers = (np.cumsum(work) - 1) // size
     starts = np.flatnonzero(np.diff(block_numbers, prepend=-1)).tolist()
     return list(zip(starts, [*starts[1:], len(work)]))
+
+
+def block_of_each_row(xp: Any, starts: Any, count: int) -> Any:
+    """For each of `count` rows, the number of its block. Block k has the rows from `starts[k]` to `starts[k + 1]`."""
+    if isinstance(starts, np.ndarray):  # several times as quick, but not every library can repeat by an array
+        return np.arange(len(starts) - 1).repeat(np.diff(starts))
+    return xp.searchsorted(starts, xp.arange(count, dtype=starts.dtype, device=starts.device), side="right") - 1

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import library, to_host
+from gpuprox._backends.dispatch import choose_route
+from gpuprox._compiler.reductions import Pairs
+from gpuprox._inputs.arrays import is_dask, library, to_host
+from gpuprox._inputs.limits import Limits
+from gpuprox._ranges import block_of_each_row
 from gpuprox._types import Array, Namespace
 
 
@@ -32,36 +37,92 @@ class _Graph:
         return self.indices >= 0
 
     @on_data_device
-    def to_sparse(self) -> Any:
+    def pairs(self) -> dict[str, Array]:
+        """The columns `query`, `neighbor` and `distance`, with an entry for each neighbour that was found.
+
+        A self-join lists a pair once for each of its rows that found the other. Dask arrays are computed.
+
+        >>> gp.radius_neighbors([[0], [1], [5]], [[4], [9]], radius=3).pairs()
+        {'query': array([1, 2]), 'neighbor': array([0, 0]), 'distance': array([3., 1.])}
+        """
+        convert = to_host if is_dask(self.indices) else _unchanged
+        return dict(zip(("query", "neighbor", "distance"), self._listed("pairs", convert)))
+
+    def _listed(self, method: str, convert: Callable[[Array], Array]) -> Pairs:
+        if self.indices.ndim > 2:
+            raise ValueError(f"{method} takes the result for one batch, got shape {tuple(self.indices.shape)}")
+        from array_api_compat import array_namespace  # it is slow to import
+
+        indices, distances = convert(self.indices), convert(self.distances)
+        xp = array_namespace(indices)
+        if isinstance(self, RadiusNeighbors):
+            return Pairs(block_of_each_row(xp, convert(self.indptr), indices.shape[0]), indices, distances)
+        k = indices.shape[-1]
+        indices, distances = xp.reshape(indices, (-1,)), xp.reshape(distances, (-1,))
+        (places,) = xp.nonzero(indices >= 0)
+        return Pairs(places // k, xp.take(indices, places), xp.take(distances, places))
+
+    @on_data_device
+    def to_sparse(self, symmetric: bool = False) -> Any:
         """The CSR graph that scikit-learn takes as `precomputed`: SciPy's, or CuPy's for CuPy arrays.
 
         Each row is in order of distance, and zeros are kept. In a self-join each row starts with itself.
+
+        `symmetric` joins two rows of a self-join if either found the other. If both did, under a measure that is not
+        symmetric, the smaller distance is kept.
         """
         if self._reference_size is None:
             raise ValueError("this result was rebuilt, as by jit or _replace, and no longer knows the reference's size")
-        if self.indices.ndim > 2:
-            raise ValueError(f"to_sparse takes the result for one batch, got shape {tuple(self.indices.shape)}")
+        if symmetric and not self._is_self_join:
+            raise ValueError("symmetric=True needs rows that were sought among themselves: search with no Y")
         xp, csr_type, convert = _sparse_library(self.indices)
-        indices = convert(self.indices)
-        distances = convert(self.distances)
-        is_valid = indices >= 0
+        pairs = self._listed("to_sparse", convert)
         if isinstance(self, RadiusNeighbors):
-            counts = xp.diff(convert(self.indptr))
+            row_count = self.indptr.shape[0] - 1
         else:
-            counts = xp.atleast_2d(is_valid).sum(axis=1)
-        row_starts = xp.concatenate([xp.zeros(1, counts.dtype), xp.cumsum(counts + self._is_self_join)])
-        size = int(row_starts[-1])
-        index_dtype = "int32" if max(size, self._reference_size) < 2**31 else "int64"
-
-        values = xp.zeros(size, distances.dtype)
-        columns = xp.empty(size, index_dtype)
-        is_neighbour = xp.ones(size, bool)
+            row_count = math.prod(self.indices.shape[:-1])
+        if symmetric:
+            backend = choose_route({"indices": pairs.j}).backend
+            distances, indices, starts = backend.sort_pairs(
+                _in_both_directions(xp, pairs, row_count), row_count, Limits()
+            )
+        else:
+            distances, indices, starts = pairs.values, pairs.j, xp.searchsorted(pairs.i, xp.arange(row_count + 1))
         if self._is_self_join:
-            is_neighbour[row_starts[:-1]] = False
-            columns[row_starts[:-1]] = xp.arange(len(counts))
-        values[is_neighbour] = distances[is_valid]
-        columns[is_neighbour] = indices[is_valid]
-        return csr_type((values, columns, row_starts.astype(index_dtype)), shape=(len(counts), self._reference_size))
+            distances, indices, starts = _with_own_rows_first(xp, distances, indices, starts)
+        index_dtype = "int32" if max(len(indices), self._reference_size) < 2**31 else "int64"
+        arrays = distances.copy(), indices.astype(index_dtype), starts.astype(index_dtype)
+        return csr_type(arrays, shape=(row_count, self._reference_size))
+
+
+def _unchanged(array: Array) -> Array:
+    return array
+
+
+def _in_both_directions(xp: Namespace, pairs: Pairs, row_count: int) -> Pairs:
+    """Each pair once in each direction, with the least of its values."""
+    i, j = pairs.i.astype("int64"), pairs.j.astype("int64")
+    keys = xp.minimum(i, j) * row_count + xp.maximum(i, j)
+    order = xp.argsort(keys)
+    keys, values = keys[order], pairs.values[order]
+    is_repeat = xp.zeros(len(keys), bool)
+    is_repeat[1:] = keys[1:] == keys[:-1]
+    values[:-1] = xp.where(is_repeat[1:], xp.minimum(values[:-1], values[1:]), values[:-1])
+    keys, values = keys[~is_repeat], values[~is_repeat]
+    lower, higher = keys // row_count, keys % row_count
+    return Pairs(xp.concatenate([lower, higher]), xp.concatenate([higher, lower]), xp.concatenate([values, values]))
+
+
+def _with_own_rows_first(xp: Namespace, distances: Array, indices: Array, starts: Array) -> tuple[Array, Array, Array]:
+    starts = starts + xp.arange(len(starts))
+    size = len(indices) + len(starts) - 1
+    is_neighbour = xp.ones(size, bool)
+    is_neighbour[starts[:-1]] = False
+    all_distances, all_indices = xp.zeros(size, distances.dtype), xp.empty(size, indices.dtype)
+    all_distances[is_neighbour] = distances
+    all_indices[is_neighbour] = indices
+    all_indices[starts[:-1]] = xp.arange(len(starts) - 1)
+    return all_distances, all_indices, starts
 
 
 def _sparse_library(array: Array) -> tuple[Namespace, Any, Callable[[Array], Array]]:

@@ -123,3 +123,36 @@ def test_to_sparse_keeps_zeros_and_starts_with_the_row_itself():
         close(graph.data, [0, 0, 5, 0, 0, 5, 0, 5, 5, 0])
     assert gp.knn(x, k=2).valid.sum() == 6
     assert gp.knn([[8.0]], x, k=1).to_sparse().toarray().tolist() == [[0, 0, 1, 0]]
+
+
+def test_pairs_are_columns_in_the_results_library(eager):
+    x = eager.asarray(np.array([[4.0], [4], [9], [np.nan], [20]]))
+    for found in (gp.knn(x[:4, :], k=3), gp.radius_neighbors(x, radius=5)):
+        columns = {name: eager.home(column, x).tolist() for name, column in found.pairs().items()}
+        assert columns == {"query": [0, 0, 1, 1, 2, 2], "neighbor": [1, 2, 0, 2, 0, 1], "distance": [0, 5, 0, 5, 5, 5]}
+
+
+def test_pairs_of_one_query_of_none_and_of_batches():
+    y = [[0], [3], [1]]
+    assert require("pandas").DataFrame(gp.knn([0], y, k=2).pairs()).values.tolist() == [[0, 0, 0], [0, 2, 1]]
+    assert [len(column) for column in gp.radius_neighbors([[9]], y, radius=1).pairs().values()] == [0, 0, 0]
+    with pytest.raises(ValueError, match="pairs takes the result for one batch"):
+        gp.knn(np.zeros((2, 3, 1)), k=1).pairs()
+
+
+@pytest.mark.parametrize("name", ["euclidean", "kl_divergence"])
+def test_a_symmetric_graph_is_the_union_of_both_directions(fused, name, rng):
+    x = rng.random((30, 3))
+    x[7] = x[3]
+    found = gp.knn(fused.asarray(x), None, name, k=3)
+    graph = found.to_sparse(symmetric=True)
+    distances, indices, starts = fused.home((graph.data, graph.indices, graph.indptr))
+    matrix = np.full((30, 30), np.inf)
+    np.put_along_axis(matrix, fused.home(found.indices), fused.home(found.distances), axis=1)
+    np.fill_diagonal(matrix, -1)  # so that a row comes before its copy
+    matrix = np.minimum(matrix, matrix.T)
+    expected = within(matrix, np.isfinite(matrix))
+    same((distances, indices, starts), (expected[0].clip(0), *expected[1:]))
+    assert (distances == 0).sum() == 32
+    with pytest.raises(ValueError, match="search with no Y"):
+        gp.knn(x, x[::-1], k=1).to_sparse(symmetric=True)
