@@ -34,7 +34,7 @@ def rows(*counts, width=3):
 def measure_case(name, rng):
     """A function of x, y and perhaps the weights, and arguments that are away from its kinks."""
     arguments = [sample(rng, name, count, 3) for count in (3, 6)]
-    if name != "haversine":
+    if name not in ("haversine", "great_circle"):
         arguments = [array + rng.uniform(0.05, 0.1, array.shape) for array in arguments]
     if "w" in gp.measures()[name].accepts:
         arguments.append(rng.uniform(0.5, 2, 3))

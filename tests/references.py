@@ -18,6 +18,7 @@ OPTIONS = {"minkowski": {"p": 1.7}, "tversky": {"alpha": 0.3, "beta": 0.9}}
 soergel = gp.Measure(
     "soergel", term=lambda xp, a, b: (xp.abs(a - b), xp.maximum(a, b)), finish=lambda xp, apart, top: apart / top
 )
+HALF_TURNS = {"haversine": np.pi, "great_circle": 180}  # of the measures on the sphere
 
 
 def outside_file(name):
@@ -48,8 +49,8 @@ def close(got, expected, real="float64", scale=1):
 def sample(rng, name, n, width=11, real="float64"):
     """Rows in the measure's domain, with some zeros and ties."""
     measure = gp.measures()[name]
-    if name == "haversine":
-        return (rng.uniform(-1, 1, (n, 2)) * [np.pi / 2, np.pi]).astype(real)
+    if name in HALF_TURNS:
+        return (rng.uniform(-1, 1, (n, 2)) * [0.5, 1] * HALF_TURNS[name]).astype(real)
     if measure.reads in ("presence", "codes"):
         return rng.integers(0, 3, (n, width)).astype(real)
     rows = rng.normal(size=(n, width)) * (rng.random((n, width)) > 0.2 * (name != "kl_divergence"))
@@ -90,6 +91,8 @@ def expected(name, x, y, w=None, omit=False, **options):
     x, y = np.asarray(x, float), np.asarray(y, float)
     if name == "haversine":
         return haversine_distances(x, y)
+    if name == "great_circle":
+        return 6371.0088 * haversine_distances(np.radians(x), np.radians(y))
     if name.endswith("mahalanobis"):
         return distance.cdist(x, y, "mahalanobis", VI=np.linalg.inv(np.cov(y.T))) ** (1 + name.startswith("sq"))
     w = np.ones(x.shape[1]) if w is None else np.asarray(w, float)

@@ -49,7 +49,9 @@ def test_every_measure_compiles(gpu, launched, name, real, rng):
     reference = gp.Reference(x, name, **OPTIONS.get(name, {}))
     reference.cdist()
     # CUDA's own sine reduces very large angles in double precision, and whitened rows are always in float64.
-    check_compiles(launched, doubles=real == "float64" or name in ("haversine", "mahalanobis", "sqmahalanobis"))
+    check_compiles(
+        launched, doubles=real == "float64" or name in ("haversine", "great_circle", "mahalanobis", "sqmahalanobis")
+    )
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(MEASURES) - {"haversine"}))
+@pytest.mark.parametrize("name", sorted(set(MEASURES) - {"haversine", "great_circle"}))
 @pytest.mark.filterwarnings("ignore:many Gower terms are capped")
 def test_declared_invariances_hold_and_no_others(name, rng):
     x, y, options = sample(rng, name, 6), sample(rng, name, 19), OPTIONS.get(name, {})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from backends import require
-from references import MEASURES, OPTIONS, close, expected, sample
+from references import MEASURES, OPTIONS, TOLERANCE, close, expected, sample
 
 import gpuprox as gp
 
@@ -198,6 +198,22 @@ def test_divergences_are_never_negative(each):
 def test_negative_mass_raises(eager):
     with pytest.raises(ValueError, match="negative mass"):
         eager.cdist([[0.5, -0.1]], metric="jensenshannon")
+
+
+def test_great_circle_at_the_poles_and_across_the_date_line(eager, real):
+    kilometres_per_degree = 6371.0088 * np.pi / 180
+    step = 2.0**-16  # the least that float32 holds near 180
+    x = np.array([[90, 10], [0, 180 - step], [0, 180], [0, 360 - 2 * step], [-90 + step, 0], [90, 0]], real)
+    y = np.array([[90, -170], [0, 2 * step - 180], [0, -180], [0, step], [-90 + step, 180], [-90, 33]], real)
+    degrees = np.array([0, 3 * step, 0, 3 * step, 2 * step, 180])
+    relative(eager.paired_distances(x, y, "great_circle"), kilometres_per_degree * degrees, TOLERANCE[real])
+
+
+def test_great_circle_names_the_cause_of_a_bad_latitude():
+    with pytest.raises(ValueError, match="latitude beyond ±90.*Swap the columns"):
+        gp.cdist([[151.2, -33.9], [2.35, 48.86]], "great_circle")
+    with pytest.warns(UserWarning, match="longitudes beyond ±360"):
+        gp.cdist([[0, 9999], [0, 0]], "great_circle")
 
 
 def test_haversine_near_the_antipode(eager):
