@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, Tuning
-from gpuprox._backends.cpu import functions, reductions, target, threads
-from gpuprox._backends.cpu.heaps import Heaps, HeapTopK
+from gpuprox._backends.cpu import functions, reductions, sorting, target, threads
+from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import MAX_PANEL_WIDTH, Launch
 from gpuprox._backends.cpu.sparse import SparseLaunch
 from gpuprox._backends.cpu.threads import at_most_threads
@@ -170,8 +170,4 @@ class Cpu(Backend):
         return out
 
     def sort_pairs(self, pairs: Pairs, row_count: int, limits: Limits) -> tuple[Array, Array, Array]:
-        starts = np.cumulative_sum(np.bincount(pairs.i, minlength=row_count), include_initial=True)
-        heaps = Heaps(starts, pairs.values.dtype.name)
-        heaps.add(pairs)
-        heaps.sort(limits)
-        return heaps.distances, heaps.indices, starts
+        return sorting.sort_pairs(pairs, row_count, limits)

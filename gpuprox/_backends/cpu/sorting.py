@@ -1,0 +1,170 @@
+"""Sort lists of neighbours by distance and then index."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprox._backends.cpu import target, threads
+from gpuprox._backends.cpu.arguments import address
+from gpuprox._backends.cpu.ir import LLVM_TYPES, Code, Pointer, Value, Variable
+from gpuprox._backends.cpu.schedule import split_list
+from gpuprox._backends.cpu.target import Compiled, Target, compiled_once
+from gpuprox._compiler.reductions import Pairs
+from gpuprox._inputs.limits import Limits
+from gpuprox._ranges import blocks_of
+
+NO_INDEX = np.iinfo(np.int64).max  # of an empty place. With the distance inf, any neighbour comes before it
+
+_LANES = 16
+_MAX_RANKED = 64  # the longest list that is sorted by comparing all its pairs, which needs no branch
+_MAX_WAITING = 64  # parts of a list. The shorter is sorted first, so they are at most the bits of its length
+_PAIRS_PER_CALL = 2**20  # so that Ctrl-C is seen
+_WORK_PER_COMPARISON = 15  # in vector instructions
+
+Entry = tuple[Value, Value]  # a distance and an index
+
+
+def is_before(a: Entry, b: Entry) -> Value:
+    return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+class Entries(NamedTuple):
+    """A list, in a kernel."""
+
+    distances: Pointer
+    indices: Pointer
+    size: Value
+
+    def get(self, place: Value | int) -> Entry:
+        return self.distances[place], self.indices[place]
+
+    def set(self, place: Value | int, entry: Entry) -> None:
+        self.distances[place], self.indices[place] = entry
+
+    def part(self, start: Value, stop: Value) -> Entries:
+        return Entries(self.distances + start, self.indices + start, stop - start)
+
+    def sort(self, target: Target) -> None:
+        """Empty places come last, and get the distance NaN."""
+        code = self.size.code
+        function = code.pointer(code.index(_list_sorter(self.distances.kind, target).address), "i64")
+        code.call(function, "void", 0, *self)
+
+
+def _partition(entries: Entries, pivot: Entry) -> Value:
+    """Move the entries that are before the pivot to the front, with no branch. Gives their count."""
+    count = Variable(entries.size.like(0))
+    for place in entries.size.code.range(0, entries.size):
+        entry = entries.get(place)
+        entries.set(place, entries.get(count.get()))
+        entries.set(count.get(), entry)
+        count.set(count.get() + is_before(entry, pivot).to("i64"))
+    return count.get()
+
+
+def _sort_by_ranks(entries: Entries) -> None:
+    """An entry's place is the number of those before it."""
+    code, size = entries.size.code, entries.size
+    copy = Entries(code.array(entries.distances.kind, _MAX_RANKED), code.array("i64", _MAX_RANKED), size)
+    ranks = code.array("i32", _MAX_RANKED)
+    for start in code.range(0, size, _LANES):
+        mask = code.first_lanes(size - start, _LANES)
+        some = (entries.distances + start).load(_LANES, mask), (entries.indices + start).load(_LANES, mask)
+        rank = Variable(code.constant("i32", 0, _LANES))
+        for other in code.range(0, size):
+            rank.set(rank.get() + is_before(entries.get(other), some).to("i32"))
+        copy.set(start, some)
+        ranks[start] = rank.get()
+    for place in code.range(0, size):
+        entries.set(ranks[place].to("i64"), copy.get(place))
+
+
+def _quicksort(entries: Entries) -> None:
+    """No two entries may be equal."""
+    code = entries.size.code
+    starts, stops = code.array("i64", _MAX_WAITING), code.array("i64", _MAX_WAITING)
+    starts[0], stops[0] = code.index(0), entries.size
+    waiting = Variable(code.index(1))
+    random = Variable(entries.size)
+    with code.repeat(lambda: waiting.get() > 0):
+        top = waiting.get() - 1
+        start, stop = starts[top], stops[top]
+        part = entries.part(start, stop)
+        with code.when(part.size <= _MAX_RANKED):
+            _sort_by_ranks(part)
+            waiting.set(top)
+        with code.when(part.size > _MAX_RANKED):
+            random.set((random.get() * 48271 + 1) & (2**31 - 1))
+            cut = start + _partition(part, part.get(((random.get() >> 15) * part.size) >> 16))
+            is_lower_longer = cut - start > stop - cut
+            starts[top], stops[top] = is_lower_longer.select(start, cut), is_lower_longer.select(cut, stop)
+            starts[top + 1], stops[top + 1] = is_lower_longer.select(cut, start), is_lower_longer.select(stop, cut)
+            waiting.set(top + 2)
+
+
+@compiled_once
+def _list_sorter(float_type: str, target: Target) -> Compiled:
+    code = Code([float_type, "i64"], 1)
+    entries = Entries(*code.pointers, *code.integers)
+    empty = code.constant(float_type, math.inf), code.index(NO_INDEX)
+    filled = Variable(code.index(0))
+    for place in code.range(0, entries.size):
+        entry = entries.get(place)
+        entries.set(filled.get(), entry)
+        filled.set(filled.get() + (entry[1] != empty[1]).to("i64"))
+    for place in code.range(filled.get(), entries.size):
+        entries.set(place, (empty[0].like(math.nan), empty[1]))
+    _quicksort(entries._replace(size=filled.get()))
+    return Compiled(code, target)
+
+
+@compiled_once
+def _row_sorter(float_type: str, target: Target) -> Compiled:
+    code = Code([float_type, "i64", "i64"], 2)
+    distances, indices, starts = code.pointers
+    for row in code.range(*code.integers):
+        Entries(distances, indices, row).part(starts[row], starts[row + 1]).sort(target)
+    return Compiled(code, target)
+
+
+def sort_rows(distances: np.ndarray, indices: np.ndarray, starts: np.ndarray, limits: Limits) -> None:
+    """In place. The list of row r has the places from `starts[r]` to `starts[r + 1]`."""
+    sort = _row_sorter(LLVM_TYPES[distances.dtype.name], target.host()).run
+    addresses = address(distances), address(indices), address(starts)
+    rows = starts.size - 1
+    size = 1 + indices.size / max(1, rows)
+    steps = split_list(1, rows, _WORK_PER_COMPARISON * size * math.log2(1 + size), threads.thread_count(limits))
+    threads.run(lambda _, block: sort(*addresses, *block), [[block] for _, block in steps], limits)
+
+
+@compiled_once
+def _grouper(float_type: str, target: Target) -> Compiled:
+    """Moves a range of a list of pairs to the next free places of their rows."""
+    code = Code([float_type, "i64", "i64", "i64", "i64", float_type], 2)
+    distances, indices, next_places, i, j, values = code.pointers
+    for p in code.range(*code.integers):
+        place = next_places[i[p]]
+        distances[place], indices[place] = values[p], j[p]
+        next_places[i[p]] = place + 1
+    return Compiled(code, target)
+
+
+def sort_pairs(pairs: Pairs, row_count: int, limits: Limits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """See `Backend.sort_pairs`."""
+    starts = np.cumulative_sum(np.bincount(pairs.i, minlength=row_count), include_initial=True)
+    distances, indices = np.empty_like(pairs.values), np.empty(len(pairs.j), np.int64)
+    group = _grouper(LLVM_TYPES[distances.dtype.name], target.host())
+    for_each_pair(group, [distances, indices, starts.copy()], pairs)
+    sort_rows(distances, indices, starts, limits)
+    return distances, indices, starts
+
+
+def for_each_pair(kernel: Compiled, lists: Sequence[np.ndarray], pairs: Pairs) -> None:
+    """Run a kernel of (*lists, i, j, values, start, stop) over the pairs."""
+    arrays = [*lists, *map(np.ascontiguousarray, pairs)]
+    for block in blocks_of(len(pairs.i), _PAIRS_PER_CALL):
+        kernel.run(*map(address, arrays), *block)
