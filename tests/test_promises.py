@@ -210,7 +210,7 @@ def test_great_circle_at_the_poles_and_across_the_date_line(eager, real):
 
 
 def test_great_circle_names_the_cause_of_a_bad_latitude():
-    with pytest.raises(ValueError, match="latitude beyond ±90.*Swap the columns"):
+    with pytest.raises(ValueError, match=r"latitude beyond ±90.*Swap the columns"):
         gp.cdist([[151.2, -33.9], [2.35, 48.86]], "great_circle")
     with pytest.warns(UserWarning, match="longitudes beyond ±360"):
         gp.cdist([[0, 9999], [0, 0]], "great_circle")

@@ -123,3 +123,13 @@ def test_an_undefined_factor_gives_nan_in_both_orders():
     with np.errstate(invalid="ignore"):
         answer = np.sqrt(x) @ np.sqrt(x).T
     np.testing.assert_array_equal(gp.cdist(sparse.csr_array(x), sparse.csr_array(x), measure), answer)
+
+
+@pytest.mark.parametrize("name", ["cosine", "tanimoto", "correlation", "dot"])
+def test_a_least_similarity_gives_the_very_distances_of_the_matrix(name, real, rng):
+    rows = sparse.csr_array((rng.normal(size=(60, 9)).clip(0) + np.eye(9)[np.arange(60) % 9]).astype(real))
+    matrix, similarities = gp.cdist(rows, name), gp.similarity(rows, name)
+    for threshold in np.sort(similarities[0])[30::5]:
+        found = gp.radius_neighbors(rows, rows, name, min_similarity=threshold).pairs()
+        assert (found["distance"] == matrix[found["query"], found["neighbor"]]).all()
+        assert len(found["query"]) == (similarities >= threshold).sum()

@@ -91,6 +91,11 @@ class MeasurePrograms:
     def distance(self) -> Program:
         return self._pair_program(self._nan_for_missing(self._values[0]))
 
+    @property
+    def complete_distance(self) -> Node:
+        """The distance between rows that have no missing value."""
+        return self._values[0].node
+
     @cached_property
     def similarity(self) -> Program:
         return self._pair_program(self._nan_for_missing(self._values[1]))
@@ -99,7 +104,9 @@ class MeasurePrograms:
     def distance_if_similar(self) -> Program:
         """The distance where the similarity is at least `MIN_SIMILARITY`, and elsewhere NaN."""
         distance, similarity = self._values
-        return self._pair_program(self.xp.repair(similarity >= MIN_SIMILARITY, self._nan_for_missing(distance), np.nan))
+        # For sparse rows a repair would merge them, which rounds otherwise than `distance` does.
+        choose = self.xp.where if self.dtypes.sparse else self.xp.repair
+        return self._pair_program(choose(similarity >= MIN_SIMILARITY, self._nan_for_missing(distance), np.nan))
 
     @cached_property
     def prepare(self) -> Program | None:
