@@ -50,10 +50,11 @@ def _sum_over_shared_columns(term: Node, x_alone: Node, y_alone: Node) -> Symbol
 class SparsePrograms:
     """Owns the two programs that take the place of one on sparse rows.
 
-    `row_stats` computes, once for each row, all that depends on that row alone. `pair` reads them, and gives a pair's
-    value. If it `can_scatter`, it is a repair whose fast path has terms only in the columns that both rows store, and
-    whose slow path needs all that either stores. The fast path gives the same bits whichever other columns a kernel
-    visits, so a pair's value depends neither on the order of its rows nor on the kernel.
+    `row_stats` computes, once for each row, all that depends on that row alone. Any statistics that the rows came with
+    stay first. `pair` reads them, and gives a pair's value. If it `can_scatter`, it is a repair whose fast path has
+    terms only in the columns that both rows store, and whose slow path needs all that either stores. The fast path
+    gives the same bits whichever other columns a kernel visits, so a pair's value depends neither on the order of its
+    rows nor on the kernel.
 
     Unless the kernel `visits_all_of_x`, that is, each column that x stores, maxima need more fallbacks.
     """
@@ -61,7 +62,8 @@ class SparsePrograms:
     def __init__(self, program: Program, visits_all_of_x: bool = True) -> None:
         self._visits_all_of_x = visits_all_of_x
         self._xp = Symbolic(program.compute_dtype)
-        self._stats: list[Node] = []
+        given = [n.value for n in walk(program.outputs) if n.op in ("x_stat", "y_stat")]
+        self._stats = [node("x_stat", value=k) for k in range(1 + max(given, default=-1))]
         self._fallbacks: list[Symbol] = []
         self._terms_against_zero: list[Symbol] = []
         merged = self._with_row_stats(program.outputs[0])

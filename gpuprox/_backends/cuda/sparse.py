@@ -44,6 +44,8 @@ def row_arguments(gpu: Device, job: Job, fields: Fields) -> dict[str, Any]:
         if index is not None:
             starts, stops = starts[index], stops[index]
         stats = cupy.empty((len(split(program).row_stats.outputs), len(starts)), program.compute_dtype)
+        if rows.stats is not None:
+            stats[: rows.stat_count] = (rows.stats if index is None else rows.stats[index]).T
         arrays = {"": csr.data, "_indices": csr.indices, "_starts": starts, "_stops": stops, "_stats": stats}
         if len(starts):
             packed = arguments.pack(program, {**fields, **_named("x", arrays), "n": len(starts)}, job.scalars)

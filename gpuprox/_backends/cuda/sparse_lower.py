@@ -21,7 +21,14 @@ def split(program: Program) -> SparsePrograms:
     return sparse_programs_of(program, visits_all_of_x=False)
 
 
-class RowStatsWriter(PairWriter):
+class _ReadsSparseStats(PairWriter):
+    def value(self, n: Node, known: Known, has_slow_paths: bool = True) -> str:
+        if n.op in _STAT_LEAVES and n not in known:
+            return _STAT_LEAVES[n.op].format(n.value)
+        return super().value(n, known, has_slow_paths)
+
+
+class RowStatsWriter(_ReadsSparseStats):
     """Writes `write_row_stats`, by which one thread computes the statistics of a row of x."""
 
     # Stored zeros are skipped, so that rows that are equal by value add the same terms in the same runs.
@@ -40,13 +47,8 @@ class RowStatsWriter(PairWriter):
         self.write("}")
 
 
-class SplitPairWriter(SparsePairWriter):
+class SplitPairWriter(_ReadsSparseStats, SparsePairWriter):
     """Its `whole_pair` reads the rows' statistics, and gives the bits that an inverted index gives."""
-
-    def value(self, n: Node, known: Known, has_slow_paths: bool = True) -> str:
-        if n.op in _STAT_LEAVES and n not in known:
-            return _STAT_LEAVES[n.op].format(n.value)
-        return super().value(n, known, has_slow_paths)
 
     def write_whole_pair(self, output: Node) -> None:
         self.write(f"__device__ inline result_t whole_pair({PAIR}) {{")
