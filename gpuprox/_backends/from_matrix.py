@@ -93,7 +93,7 @@ def within(backend: Backend, job: Job, reduction: Within) -> Pairs:
         i, j = xp.nonzero(is_within)
         reduction.counter.add(i.shape[0])
         found.append(Pairs(i + start, j, matrix[is_within]))
-    return Pairs(*map(xp.concat, zip(*found)))
+    return Pairs.joined(xp, found)
 
 
 def fold(backend: Backend, job: Job, reduction: Fold) -> State:

@@ -5,7 +5,7 @@ A `Fold` is a declaration that every backend can run. The others are native: eac
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -29,6 +29,14 @@ class Pairs(NamedTuple):
     i: Array
     j: Array
     values: Array
+
+    @staticmethod
+    def joined(xp: Namespace, lists: Sequence[Sequence[Array]]) -> Pairs:
+        return Pairs(*lists[0]) if len(lists) == 1 else Pairs(*map(xp.concat, zip(*lists)))
+
+    def where(self, mask: Array) -> Pairs:
+        (places,) = mask.nonzero()  # once, which is several times as quick as masking each array
+        return Pairs(*(array.take(places) for array in self))
 
 
 class TopK(Protocol):
@@ -122,6 +130,12 @@ class Within(Reduction[Pairs]):
     bounds: Array
     counter: PairCounter
     expected: int = 0  # how many pairs to make room for at first, if the caller has set the memory aside
+
+    def kept_of(self, pairs: Pairs) -> Pairs:
+        """Those that are within their bounds, which are counted."""
+        kept = pairs.where(pairs.values <= self.bounds[pairs.i])
+        self.counter.add(len(kept.i))
+        return kept
 
 
 @dataclass(frozen=True)
