@@ -148,6 +148,13 @@ class Value:
     def any(self) -> Value:
         return self.bitmask() != 0
 
+    def first_true_lane(self) -> Value:
+        return _lowest_set_bit(self.bitmask())
+
+
+def _lowest_set_bit(bits: Value) -> Value:
+    return bits.code.call("llvm.cttz.i64", "i64", 0, bits, "i1 true")
+
 
 class Pointer:
     def __init__(self, address: Value, kind: str) -> None:
@@ -289,9 +296,13 @@ class Code:
 
     def true_lanes(self, mask: Value) -> Iterator[Value]:
         """A loop over the lanes that are true."""
-        left = Variable(mask.bitmask())
+        return self.set_bits(mask.bitmask())
+
+    def set_bits(self, bits: Value) -> Iterator[Value]:
+        """A loop over the numbers of the bits that are set."""
+        left = Variable(bits)
         with self.repeat(lambda: left.get() != 0):
-            yield self.call("llvm.cttz.i64", "i64", 0, left.get(), "i1 true")
+            yield _lowest_set_bit(left.get())
             left.set(left.get() & (left.get() - 1))
 
     def whole_or_masked(self, wanted: Value, lanes: int) -> Iterator[Value | None]:

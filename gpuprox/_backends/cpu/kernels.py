@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from gpuprox._backends.cpu.lower import Cell, ColumnsInLanes, Layout
 from gpuprox._backends.cpu.schedule import X_BLOCK_ROWS
 from gpuprox._backends.cpu.sinks import CondensedSink, MatrixSink, Sink
 from gpuprox._backends.cpu.target import Compiled, Target
-from gpuprox._compiler.graph import Node, loop_inputs, rows_read
+from gpuprox._compiler.graph import Node, constant, loop_inputs, rows_read
 from gpuprox._compiler.program import Program
 
 KEPT_KERNELS = 1024
@@ -132,31 +132,34 @@ class AllPairs:
 
         vector_count = ((self.y_stop - j + lanes - 1) // lanes).at_most(self.tile.vectors)
         for r in code.range(0, (x_stop - i).at_most(self.tile.rows)):
-            with self._if_any_may_be_kept(i + r, partial(cell_at, r)):
-                for vector in code.range(0, vector_count):
-                    first = j + vector * lanes
-                    values = self.finished(cell_at(r, vector), first)
-                    self.sink.store(self.kernel, self.batch, i + r, first, self.y_stop, values)
+            for vector in self._vectors_to_finish(i + r, vector_count, partial(cell_at, r)):
+                first = j + vector * lanes
+                values = self.finished(cell_at(r, vector), first)
+                self.sink.store(self.kernel, self.batch, i + r, first, self.y_stop, values)
 
-    def _if_any_may_be_kept(self, i: Value, cell_at: Callable[[int], Cell]) -> AbstractContextManager[None]:
-        """In a search, one quick test dismisses most rows of a tile."""
-        if self.kernel.layout_type is not Layout:
-            return nullcontext()
-        bound = self.sink.bound(self.kernel, self.batch, i)
+    def _vectors_to_finish(self, i: Value, count: Value, cell_at: Callable[[int], Cell]) -> Iterator[Value]:
+        """A loop over the vectors of one row of a tile. In a search, one quick test dismisses most rows."""
+        code = self.code
+        bound = self.sink.bound(self.kernel, self.batch, i) if self.kernel.layout_type is Layout else None
         if bound is None:
-            return nullcontext()
+            yield from code.range(0, count)
+            return
         output = self.kernel.program.outputs[0]
         if bound.kind != self.kernel.compute_type:  # a value a little above it may round to it
             bound = bound.to(self.kernel.compute_type)
             bound += abs(bound) * 1e-7 + 1e-44
-        masks = (self._may_be_within(output, bound, cell_at(vector)) for vector in range(self.tile.vectors))
-        return self.code.when(reduce(operator.or_, masks).any(), rare=True)
+        masks = [self._may_be_within(output, bound, cell_at(vector)) for vector in range(self.tile.vectors)]
+        with code.when(reduce(operator.or_, masks).any(), rare=True):
+            chosen = reduce(operator.or_, (mask.any().to("i64") << vector for vector, mask in enumerate(masks)))
+            yield from code.set_bits(chosen & ((count.like(1) << count) - 1))
 
     def _may_be_within(self, n: Node, bound: Value, cell: Cell) -> Value:
         layout = self.batch.layout
         if n.op == "repair":
             needs_fallback, _, fast_path = n.args
             return layout.value(needs_fallback, cell) | self._may_be_within(fast_path, bound, cell)
+        if n.op == "where" and n.args[2] is constant(math.nan):  # as for a filter by labels
+            return layout.value(n.args[0], cell) & self._may_be_within(n.args[1], bound, cell)
         if n.op == "sqrt":  # the bound is widened, since several squares share a root
             return self._may_be_within(n.args[0], bound * bound * (1 + 1e-6) + 1e-37, cell)
         return layout.value(n, cell).to(layout.compute_type) <= bound
