@@ -7,10 +7,22 @@ import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Hook = Callable[..., Any]
 Reduction = Literal["sum", "max"]
+
+
+class Embedding(NamedTuple):
+    """Points whose Euclidean distance bounds a measure, so that a k-d tree of them serves its searches."""
+
+    width: int
+    coordinates: Hook
+    """`(xp, rows)` gives a point for each row, none of whose coordinates is much larger than 1."""
+    least_distance: Hook
+    """`(xp, euclidean)` gives at most the measure of any rows whose points are that far apart."""
+    unit: float
+    """The most that a point moves when a value of its row changes by 1, which bounds the effect of rounding."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,8 +98,16 @@ class Measure:
     itself even if all its values are missing."""
     to_euclidean: Hook | None = None
     """For a measure that rises with the Euclidean distance of prepared rows, that distance from the measure."""
+    embedding: Embedding | None = None
+    """For a measure that does not grow with each |a − b|, another way to prune its searches."""
     is_cosine: bool = False
     """Whether it is the cosine of its prepared rows, which have length 1. Its similarity is then 1 − distance."""
+    is_dot: bool = False
+    """Whether its similarity is the dot product of its prepared rows, and its distance is minus that."""
+    is_at_most_cosine: bool = False
+    """Whether its similarity is 1 − distance and, where positive, at most the cosine of the rows as they are read."""
+    falls_with_overlap: bool = False
+    """Whether, for given counts of set bits, two rows are never farther apart for sharing more of them."""
 
     aliases: tuple[str, ...] = ()
     formula: str = ""

@@ -21,6 +21,7 @@ hamming = Measure(
     grows=False,
     reads="codes",
     accepts=_ACCEPTS,
+    falls_with_overlap=True,
     aliases=("smc",),
     formula="the share of attributes that differ",
     bounds=(0, 1),
@@ -66,22 +67,32 @@ _BINARY: dict[str, Any] = {
     "reads": "presence",
     "accepts": _ACCEPTS,
     "grows": False,
+    "falls_with_overlap": True,
     "bounds": (0, 1),
     "axioms": METRIC,
     "invariances": frozenset({"scale", "common_scale"}),
 }
 
-jaccard = _odds("jaccard", _both_and_one, lambda both, one: (one, both), formula="one / (one + both)")
+jaccard = _odds(
+    "jaccard", _both_and_one, lambda both, one: (one, both), is_at_most_cosine=True, formula="one / (one + both)"
+)
 
 dice = _odds(
     "dice",
     _both_and_one,
     lambda both, one: (one, 2 * both),
+    is_at_most_cosine=True,
     formula="one / (one + 2 both)",
     axioms=SEMIMETRIC | {"identity"},
 )
 
-sokalsneath = _odds("sokalsneath", _both_and_one, lambda both, one: (2 * one, both), formula="2 one / (2 one + both)")
+sokalsneath = _odds(
+    "sokalsneath",
+    _both_and_one,
+    lambda both, one: (2 * one, both),
+    is_at_most_cosine=True,
+    formula="2 one / (2 one + both)",
+)
 
 rogerstanimoto = _odds(
     "rogerstanimoto",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from gpuprox._types import Array, Namespace
-from gpuprox.measure import SEMIMETRIC, Measure
+from gpuprox.measure import SEMIMETRIC, Embedding, Measure
 
 _EARTH_RADIUS = 6371.0088  # kilometres: the mean of the WGS 84 ellipsoid's axes
 _DEGREE = math.pi / 180
@@ -79,12 +80,25 @@ def _check_degrees(xp: Namespace, rows: Array, argument: str, *, refuse: Callabl
     return message, sizes[..., 1] > 2 * math.pi + _ROUNDING
 
 
+def _unit_vectors(xp: Namespace, rows: Array, unit: float) -> Array:
+    latitude, longitude = unit * rows[:, 0], unit * rows[:, 1]
+    from_axis = xp.cos(latitude)
+    return xp.stack([from_axis * xp.cos(longitude), from_axis * xp.sin(longitude), xp.sin(latitude)], axis=1)
+
+
+def _angle_of_chord(xp: Namespace, chord: Array) -> Array:
+    """The first terms of the series of 2·asin(chord / 2), which are all positive."""
+    square = chord**2
+    return chord * (1 + square * (1 / 24 + square * (3 / 640 + square * (5 / 7168))))
+
+
 haversine = Measure(
     "haversine",
     term=_of_radians,
     finish=_angle,
     check=_check_radians,
     column_names=(frozenset({"lat", "latitude"}), frozenset({"lon", "lng", "long", "longitude"})),
+    embedding=Embedding(3, partial(_unit_vectors, unit=1), _angle_of_chord, unit=1),
     grows=False,
     accepts=frozenset(),
     formula="the great-circle angle, from latitude and longitude in radians",
@@ -98,6 +112,9 @@ great_circle = replace(
     term=_of_degrees,
     finish=lambda xp, near, far: _EARTH_RADIUS * _angle(xp, near, far),
     check=_check_degrees,
+    embedding=Embedding(
+        3, partial(_unit_vectors, unit=_DEGREE), lambda xp, chord: _EARTH_RADIUS * _angle_of_chord(xp, chord), _DEGREE
+    ),
     formula="kilometres along the Earth, from latitude and longitude in degrees",
     bounds=(0, math.pi * _EARTH_RADIUS),
 )
