@@ -6,13 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gpuprox._inputs.arrays import count_of, is_dask, number_of
+from gpuprox._inputs.labels import read_labels
 from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
 from gpuprox._measures import CATALOGUE, find_measure
 from gpuprox._measures.from_mean import distance_from_mean
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call, read_rows
 from gpuprox._pairwise.comparison import batch_shape_of
+from gpuprox._pairwise.labels import LabelFilter
 from gpuprox._pairwise.searches import CappedRadiusCollector, NearestCollector, RadiusCollector
 from gpuprox._results import Neighbors, RadiusNeighbors
 from gpuprox._types import Array
@@ -70,18 +74,39 @@ def similarities(call: Call) -> Array:
     return call.matrix(is_similarity=True)
 
 
-def nearest_neighbors(call: Call, k: int) -> Neighbors:
+def _label_codes(call: Call, labels: Any, argument: str) -> tuple[np.ndarray, ...] | None:
+    """Those of the rows of x, and of y."""
+    if labels is None:
+        return None
+    is_pair = isinstance(labels, tuple | list) and len(labels) == 2 and not np.isscalar(labels[1])
+    if call.is_self_join and not is_pair:
+        return 2 * read_labels({argument: (labels, call.y)}).codes
+    if not is_pair:
+        raise TypeError(f"{argument} must be a pair (labels of X, labels of Y), got one {type(labels).__name__}")
+    x_labels, y_labels = labels
+    if call.x.is_vector and np.isscalar(x_labels):
+        x_labels = [x_labels]
+    return read_labels({f"{argument}[0]": (x_labels, call.x), f"{argument}[1]": (y_labels, call.y)}).codes
+
+
+def _label_filter(call: Call, same: Any, different: Any) -> LabelFilter | None:
+    if same is None and different is None:
+        return None
+    return LabelFilter(_label_codes(call, same, "same"), _label_codes(call, different, "different"))
+
+
+def nearest_neighbors(call: Call, k: int, same: Any, different: Any) -> Neighbors:
     reference_size = call.y.array.shape[-2]
     if count_of(k, "k") > reference_size:
         raise ValueError(f"k must be at most the reference's {reference_size} rows, got {k}")
-    lists = call.search(NearestCollector(int(k)))
+    lists = call.search(NearestCollector(int(k), _label_filter(call, same, different)))
     if call.x.is_vector:
         lists = [array[..., 0, :] for array in lists]
     return Neighbors(*lists)._of(reference_size, call.is_self_join)
 
 
 def neighbors_within(
-    call: Call, radius: float | None, min_similarity: float | None, max_neighbors: int | None
+    call: Call, radius: float | None, min_similarity: float | None, max_neighbors: int | None, same: Any, different: Any
 ) -> RadiusNeighbors:
     measure = call.cache.request.measure
     if (radius is None) == (min_similarity is None):
@@ -94,9 +119,10 @@ def neighbors_within(
     if min_similarity is not None:
         min_similarity = number_of(min_similarity, "min_similarity")
     reference_size = call.y.array.shape[-2]
-    collector = RadiusCollector(radius, min_similarity)
+    labels = _label_filter(call, same, different)
+    collector = RadiusCollector(radius, min_similarity, labels, is_whole=not call.is_dask)
     if max_neighbors is not None and count_of(max_neighbors, "max_neighbors") < reference_size:
-        collector = CappedRadiusCollector(radius, min_similarity, int(max_neighbors))
+        collector = CappedRadiusCollector(radius, min_similarity, labels, int(max_neighbors))
     return RadiusNeighbors(*call.search(collector))._of(reference_size, call.is_self_join)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import call_of, nearest_neighbors, neighbors_within
@@ -14,16 +14,28 @@ from gpuprox.reference import Metric
 
 @on_data_device
 def knn(
-    X: Array, Y: Array | None = None, metric: Metric = "euclidean", *, k: int, **options: Unpack[Options]
+    X: Array,
+    Y: Array | None = None,
+    metric: Metric = "euclidean",
+    *,
+    k: int,
+    same: Any = None,
+    different: Any = None,
+    **options: Unpack[Options],
 ) -> Neighbors:
     """The `k` rows of `Y` nearest to each row of `X`, in order of distance and then of index.
 
     With no `Y`, rows are sought among the other rows of `X`. NaN is never a neighbour. It takes the options of `cdist`.
 
+    `same` keeps to the rows that have the query's label, and `different` to those that have another. Each is a pair
+    (labels of `X`, labels of `Y`), or one array if there is no `Y`. Where too few rows qualify, places are left empty.
+
     >>> gp.knn([[0], [1], [5]], k=2)
     Neighbors(distances=array([[1., 5.], [1., 4.], [4., 5.]]), indices=array([[1, 2], [0, 2], [1, 0]]))
+    >>> gp.knn([[0], [1], [5]], k=1, different=["cat", "cat", "dog"]).indices.ravel()
+    array([2, 2, 1])
     """
-    return nearest_neighbors(call_of(X, Y, metric, options), k)
+    return nearest_neighbors(call_of(X, Y, metric, options), k, same, different)
 
 
 @on_data_device
@@ -35,13 +47,16 @@ def radius_neighbors(
     radius: float | None = None,
     min_similarity: float | None = None,
     max_neighbors: int | None = None,
+    same: Any = None,
+    different: Any = None,
     **options: Unpack[Options],
 ) -> RadiusNeighbors:
     """The rows of `Y` within `radius` of each row of `X`, or with at least `min_similarity` to it, ordered as by `knn`.
 
     Both thresholds are inclusive, and the result holds distances either way. `max_neighbors` keeps the nearest few.
+    `same` and `different` are as for `knn`.
 
     >>> gp.radius_neighbors([[1, 1, 0]], [[0, 0, 1], [1, 0, 0], [1, 1, 0]], "jaccard", min_similarity=0.5)
     RadiusNeighbors(distances=array([0. , 0.5]), indices=array([2, 1]), indptr=array([0, 2]))
     """
-    return neighbors_within(call_of(X, Y, metric, options), radius, min_similarity, max_neighbors)
+    return neighbors_within(call_of(X, Y, metric, options), radius, min_similarity, max_neighbors, same, different)

@@ -88,9 +88,11 @@ class Reference:
         return Call(self._cache, X, resources).blocks()
 
     @on_data_device
-    def knn(self, X: Array | None = None, *, k: int, **resources: Unpack[Resources]) -> Neighbors:
+    def knn(
+        self, X: Array | None = None, *, k: int, same: Any = None, different: Any = None, **resources: Unpack[Resources]
+    ) -> Neighbors:
         """The `k` nearest rows of the reference. See `gpuprox.knn`."""
-        return nearest_neighbors(Call(self._cache, X, resources), k)
+        return nearest_neighbors(Call(self._cache, X, resources), k, same, different)
 
     @on_data_device
     def radius_neighbors(
@@ -100,10 +102,12 @@ class Reference:
         radius: float | None = None,
         min_similarity: float | None = None,
         max_neighbors: int | None = None,
+        same: Any = None,
+        different: Any = None,
         **resources: Unpack[Resources],
     ) -> RadiusNeighbors:
         """The rows of the reference that are within a threshold. See `gpuprox.radius_neighbors`."""
-        return neighbors_within(Call(self._cache, X, resources), radius, min_similarity, max_neighbors)
+        return neighbors_within(Call(self._cache, X, resources), radius, min_similarity, max_neighbors, same, different)
 
 
 Metric: TypeAlias = str | Measure | Reference

@@ -12,7 +12,7 @@ import gpuprox as gp
 from gpuprox._backends.cpu import sparse as sparse_kernels
 from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._numerics import bits
-from gpuprox._pairwise import kd_tree, screening
+from gpuprox._pairwise import screening
 from gpuprox._pairwise.comparison import Comparison
 from gpuprox.association import _counting as counting
 
@@ -38,7 +38,7 @@ def awkward(rng, kind, n, width):
 @pytest.fixture
 def screened(monkeypatch, spy):
     """The rounds of screening, which is turned on even where the processor would gain nothing by it."""
-    monkeypatch.setattr(Cpu, "tuning", Cpu().tuning._replace(screened_widths=range(12, 4096)))
+    monkeypatch.setattr(Cpu, "tuning", Cpu().tuning._replace(screened_widths=range(12, 4096), trees=None))
     return spy(screening.Screening, "_survivors")
 
 
@@ -61,7 +61,7 @@ def check_screened_searches(library, screened, x, y, name, **radius_options):
 
 @pytest.mark.filterwarnings("ignore:.*is NaN for rows")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation"])
+@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation", "dot"])
 def test_screening_changes_nothing(screened, name, kind, real, rng):
     x, y = awkward(rng, kind, 60, 30).astype(real), awkward(rng, kind, 9000, 30).astype(real)
     check_screened_searches(gp, screened, x, y, name, memory=2**20)
@@ -82,22 +82,6 @@ def test_screening_at_each_vector_width(on_cpu, screened, real, rng):
     x, y = (rng.normal(size=(n, 21)).astype(real) for n in (60, 9000))
     same(on_cpu.knn(x, y, k=3), by_sorting(on_cpu.cdist(x, y), 3))
     assert 0 < max(surviving_shares(screened)) < 0.03
-
-
-@pytest.mark.parametrize("kind", ["normal", "clustered", "duplicates", "distant", "tiny"])
-@pytest.mark.parametrize(("name", "width"), [("euclidean", 2), ("sqeuclidean", 1), ("cosine", 3)])
-def test_the_tree_changes_nothing(name, width, kind, rng, monkeypatch, spy):
-    y = awkward(rng, kind, 13_001, width).astype("float32")
-    x = 1.5 * y[:6200]
-    searches, scans = spy(kd_tree, "nearest"), spy(Cpu, "run")
-    pruned = gp.knn(y, None, name, k=3), gp.knn(x, y, name, k=70)
-    assert len(searches) == 2
-    if kind in ("normal", "clustered"):
-        measured = sum(job.x.count * len(job.y_index) for _, job, _ in (scan.arguments for scan in scans))
-        assert measured < 0.4 * (len(x) + len(y)) * len(y)
-    monkeypatch.setattr(kd_tree, "is_quicker", lambda backend, job, k: False)
-    same(pruned[0], gp.knn(y, None, name, k=3))
-    same(pruned[1], gp.knn(x, y, name, k=70))
 
 
 def test_sparse_rows_are_compared_on_their_shared_columns(on_cpu, real, rng, spy):

@@ -21,6 +21,23 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class TreeTuning(NamedTuple):
+    """The shape of a backend's k-d trees, and their costs. A term is one instruction for one pair."""
+
+    leaf_rows: int
+    subtree_rows: int
+    """The rows that are ordered together, while they stay in the cache."""
+    min_ordered_queries: int
+    """The fewest queries that are put in the order of a tree of their own."""
+    min_terms: float
+    """The least work of a scan for which even a tree that is already built is quicker."""
+    build_terms: float
+    """The terms that take as long as building any tree."""
+    build_terms_per_row: float
+    pair_cost: float
+    """Of a pair in a leaf that a query must visit, as a multiple of a pair in the plain kernel."""
+
+
 class Tuning(NamedTuple):
     """The sizes at which one way of computing overtakes another. Code above a backend chooses by these alone."""
 
@@ -30,8 +47,12 @@ class Tuning(NamedTuple):
     """Temporaries beyond this leave the cache, however much `memory` allows."""
     bytes_per_neighbour: int = 0
     """The workspace that `Nearest` needs, for each place in its lists."""
-    max_tree_width: int = 0
-    """The widest rows for which a k-d tree speeds up a search."""
+    min_guessed_k: float = math.inf
+    """The least k for which a search within radii guessed from a sample is quicker than keeping the k nearest."""
+    trees: TreeTuning | None = None
+    """None unless it searches through k-d trees."""
+    reads_values_freely: bool = False
+    """Whether the host can read a value without waiting for a device."""
     screened_widths: range = range(0)
     """The widths for which screening by 8-bit copies speeds up a search."""
     min_screened_terms: float = 0
@@ -159,6 +180,10 @@ class Backend(Protocol):
         """
         raise UnsupportedOperationError("byte_dot", type(self).__name__)
 
+    def stored_tree(self, tree: Any, width: int) -> Any:
+        """A `Tree` over rows of this width, in the form in which the backend searches it."""
+        return tree
+
     def nan_watch(self) -> NanWatch:
         return NanWatch(self)
 
@@ -256,6 +281,10 @@ class Backend(Protocol):
     def unsort(self, values: Array, order: Array) -> Array:
         """Put values that follow an `argsort` along the last axis back in their first places."""
         return self.xp.take_along_axis(values, self.xp.argsort(order, axis=-1, stable=False), axis=-1)
+
+    def partitioned(self, keys: Array, count: int) -> Array:
+        """With the `count` lowest first, along the last axis. It may reorder `keys` in place."""
+        return self.xp.sort(keys, axis=-1)
 
     def fill_diagonal(self, matrix: Array, offset: int, value: float) -> Array:
         """The matrix with this value at each (i, i + offset). The default writes in place, as NumPy and CuPy can."""

@@ -124,6 +124,7 @@ OPS = {
     "x_stat": _LEAF,  # a number kept beside a row, such as its count of set bits
     "y_stat": _LEAF,
     "pair": _LEAF,  # an operand with a value for each pair, such as the cotangent of the result
+    "spread": _LEAF,  # in the bound on a box: whether its rows differ
     "scalar": _LEAF,  # a number that the job gives by name
     "constant": _LEAF,
     "state": _LEAF,  # in a fold: a part of its state, and the pair's distance

@@ -74,6 +74,11 @@ class Program:
         return sum(OPS[n.op].cost for n in walk(self.outputs, on_fast_path) if n.per_column or n.is_reduction)
 
     @cached_property
+    def finish_cost(self) -> int:
+        """Roughly the instructions that a pair takes whatever its width."""
+        return sum(OPS[n.op].cost for n in walk(self.outputs, on_fast_path) if not n.per_column)
+
+    @cached_property
     def pair_leaves(self) -> list[Node]:
         """The pair operands that it reads, in the order in which kernels are given them."""
         return [n for n in walk(self.outputs) if n.op == "pair"]

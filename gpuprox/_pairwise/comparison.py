@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -63,6 +63,9 @@ class Collector(Protocol):
     def max_x_rows(self, comparison: Comparison) -> float:
         return math.inf
 
+    def max_y_rows(self, comparison: Comparison) -> float:
+        return math.inf
+
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
         """Run one job."""
 
@@ -89,6 +92,17 @@ def batch_shape_of(x: Array, y: Array) -> tuple[int, ...]:
         return broadcast_shapes(x.shape[:-2], y.shape[:-2])
     except ValueError:
         raise ValueError(f"the batch axes of X and Y must broadcast, got {_shapes(x, y)}") from None
+
+
+def _cut(blocks: Iterable[tuple[int, Rows]], count: int, max_rows: float) -> Iterable[tuple[int, Rows]]:
+    """Blocks of `count` rows in all, each with where it starts, cut into blocks of at most `max_rows`."""
+    if max_rows == math.inf or count <= max_rows:
+        return blocks
+    return (
+        (first + start, rows.block(start, stop))
+        for first, rows in blocks
+        for start, stop in blocks_of(rows.count, max_rows)
+    )
 
 
 class Comparison:
@@ -142,7 +156,7 @@ class Comparison:
         with self.showing_progress(collector.pair_count(self)) as self.limits:
             for x_start, x in self.x_blocks(collector.max_x_rows(self)):
                 part: Part | None = None
-                for blocks in self.block_pairs(program, x_start, x):
+                for blocks in self.block_pairs(program, x_start, x, collector.max_y_rows(self)):
                     new = collector.reduce(self, blocks)
                     if part is not None:
                         new = collector.merge(self.backend, [part, new], (x_start, x_start + x.count))
@@ -204,24 +218,18 @@ class Comparison:
             blocks = [(0, self.reference_rows())]
         else:
             blocks = [(0, self.prepare(self.x, argument, self.x_offset))]
-        if max_rows == math.inf or self.n <= max_rows:
-            return blocks
-        return (
-            (first + start, rows.block(start, stop))
-            for first, rows in blocks
-            for start, stop in blocks_of(rows.count, max_rows)
-        )
+        return _cut(blocks, self.n, max_rows)
 
-    def _y_blocks(self) -> Iterable[tuple[int, Rows]]:
+    def _y_blocks(self, max_rows: float) -> Iterable[tuple[int, Rows]]:
         if self.y_is_read_in_blocks:
-            return self._read_in_blocks(self.y, self.reference.argument, self.y_offset)
-        return [(0, self.reference_rows())]
+            return _cut(self._read_in_blocks(self.y, self.reference.argument, self.y_offset), self.m, max_rows)
+        return _cut([(0, self.reference_rows())], self.m, max_rows)
 
     # Jobs.
 
-    def block_pairs(self, program: Program, x_start: int, x: Rows) -> Iterator[BlockPair]:
+    def block_pairs(self, program: Program, x_start: int, x: Rows, max_y_rows: float = math.inf) -> Iterator[BlockPair]:
         """One block of x against each block of the reference."""
-        for y_start, y in self._y_blocks():
+        for y_start, y in self._y_blocks(max_y_rows):
             diagonal = (self.x_offset + x_start) - (self.y_offset + y_start) if self.is_self_join else None
             job = self.fit.job(program, x, y, self.limits, diagonal)
             if self._cannot_underflow(x, y):
@@ -233,6 +241,11 @@ class Comparison:
     def index_of(self, job: Job) -> Index:
         """Only what is built for the whole of the reference can be kept."""
         return self.reference.index if job.y is self.reference.rows else Index(self.backend, is_kept=False)
+
+    @cached_property
+    def own_index(self) -> Index:
+        """For what is built from the whole reference, but serves only this call."""
+        return Index(self.backend, is_kept=True)
 
     def _cannot_underflow(self, x: Rows, y: Rows) -> bool:
         fit, reference = self.fit, self.reference

@@ -1,95 +1,106 @@
-"""Prune a Euclidean search of narrow rows. Both sides are split into the leaves of a k-d tree, and a leaf of queries
-is measured only against the leaves of y whose bounding boxes are within its reach."""
+"""Build a k-d tree, in array code that NumPy and CuPy both run. Each step halves all the nodes of a level at once."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuprox._backends.base import Backend
-from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.reductions import Nearest
-from gpuprox._pairwise.bounds import SLACK, EuclideanBound
-from gpuprox._types import Array
+from gpuprox._backends.tree import FAN_OUT, Boxes, Tree, filled_up
+from gpuprox._inputs.limits import Limits
+from gpuprox._ranges import Block, blocks_of
+from gpuprox._types import Array, Namespace
 
-_X_LEAF_ROWS, _Y_LEAF_ROWS = 640, 64  # at most
-_MIN_X_LEAVES, _MIN_Y_LEAVES = 8, 200  # that pay for building the trees
-_SAMPLED_ROWS = 32  # of a node, to find its longest side
-
-
-def is_quicker(backend: Backend, job: Job, k: int) -> bool:
-    if job.x.width > backend.tuning.max_tree_width or job.x.count < _MIN_X_LEAVES * _X_LEAF_ROWS:
-        return False
-    has_enough_rows = job.y.count >= _Y_LEAF_ROWS * max(_MIN_Y_LEAVES, k)
-    return has_enough_rows and all(np.isfinite(rows.values).all() for rows in (job.x, job.y))
+_SAMPLED_ROWS = 16  # of a node, to find its longest side
+_MAGNITUDE_BITS = 2**63 - 1
 
 
-class Leaves:
-    """Owns the leaves of a tree over some rows: their `rows`, and the `low` and `high` corners of their boxes.
+class Points(NamedTuple):
+    """What rows are split by: first by their group, if they have one, and then along the longest side."""
 
-    All leaves are equally large. To that end, indices past the last row stand for the first rows again.
-    """
+    coordinates: Array  # in C order, and finite
+    groups: Array | None = None
 
-    def __init__(self, values: np.ndarray, max_rows: int) -> None:
-        self.row_count = len(values)
-        leaf_count = 2 ** ((self.row_count - 1) // max_rows).bit_length()
-        nodes = np.arange(leaf_count * -(-self.row_count // leaf_count))[None, :]
-        columns = np.ascontiguousarray(values[nodes[0] % self.row_count].T)
-        while len(nodes) < leaf_count:  # halve each node across its longest side
-            size = nodes.shape[1]
-            sample = columns[:, nodes[:, :: max(1, size // _SAMPLED_ROWS)]]
-            longest_sides = np.ptp(sample, axis=2).argmax(axis=0)
-            halves = np.argpartition(columns[longest_sides[:, None], nodes], size // 2, axis=1)
-            nodes = np.take_along_axis(nodes, halves, axis=1).reshape(2 * len(nodes), -1)
-        self.rows = nodes
-        inside = np.take(columns, nodes, axis=1)
-        self.low = inside.min(axis=2).astype(float)
-        self.high = inside.max(axis=2).astype(float)
-
-    def rows_in(self, chosen_leaves: np.ndarray) -> np.ndarray:
-        """In ascending order, and each only once."""
-        rows = np.sort(self.rows[chosen_leaves], axis=None)
-        return rows[rows < self.row_count]
+    def take(self, xp: Namespace, rows: Array) -> Points:
+        return Points(*(None if array is None else xp.take(array, rows, axis=0) for array in self))
 
 
-def nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> tuple[Array, Array]:
-    distances = np.empty((job.x.count, k), job.program.result_dtype)
-    indices = np.empty((job.x.count, k), np.int64)
-    # A leaf's queries are not consecutive, so in a self-join each finds itself too, and drops that afterwards.
-    list_size = k if job.diagonal is None else k + 1
-    of_leaves = job.unreported()._replace(diagonal=None, is_symmetric=False)
-
-    def search(leaf: int) -> None:
-        queries = x_leaves.rows[leaf] % job.x.count
-        of_leaf = of_leaves._replace(x=Rows(job.x.values[queries]))
-        best = backend.top_k(queries.shape, list_size, job.program.result_dtype)
-
-        def scan(chosen_leaves: np.ndarray) -> None:
-            backend.run(of_leaf._replace(y_index=y_leaves.rows_in(chosen_leaves)), Nearest(best))
-
-        # No pair is nearer than the widest gap between its two boxes along one axis.
-        low, high = x_leaves.low[:, leaf, None], x_leaves.high[:, leaf, None]
-        gaps = np.maximum(y_leaves.low - high, low - y_leaves.high).max(axis=0)
-        enough_leaves = 2 * list_size // y_leaves.rows.shape[1] + 4
-        is_near = gaps <= max(0, np.partition(gaps, enough_leaves)[enough_leaves])
-        scan(is_near)
-        reach = bound.reach(best.bounds().max(keepdims=True)) * (1 + SLACK)
-        if (is_in_reach := ~is_near & (gaps <= reach)).any():
-            scan(is_in_reach)
-
-        lists = best.result()
-        if job.diagonal is not None:
-            lists = _without_self(*lists, queries + job.diagonal)
-        distances[queries], indices[queries] = lists
-        job.limits.report(len(queries) * job.y.count)
-
-    with np.errstate(over="ignore"):
-        x_leaves = Leaves(job.x.values, _X_LEAF_ROWS)
-        y_leaves = Leaves(job.y.values, _Y_LEAF_ROWS)
-        backend.for_each(search, range(len(x_leaves.rows)), job.limits)
-    return distances, indices
+def _longest_sides(xp: Namespace, coordinates: Array, nodes: Array) -> Array:
+    step = max(1, nodes.shape[1] // _SAMPLED_ROWS)
+    sample = xp.take(coordinates, nodes[:, ::step].T, axis=0)
+    return (sample.max(axis=0) - sample.min(axis=0)).argmax(axis=1)
 
 
-def _without_self(distances: np.ndarray, indices: np.ndarray, own_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Drop from each list the row itself, or else its last entry."""
-    moves_up = np.logical_or.accumulate(indices[:, :-1] == own_rows[:, None], axis=1)
-    return np.where(moves_up, distances[:, 1:], distances[:, :-1]), np.where(moves_up, indices[:, 1:], indices[:, :-1])
+def _split(backend: Backend, points: Points, nodes: Array, sorted_groups: Array | None, lower_count: int) -> None:
+    """Reorder the rows that each line of `nodes` lists, so that the `lower_count` lowest come first."""
+    xp, (row_count, width) = backend.xp, points.coordinates.shape
+    places = nodes * width
+    places += _longest_sides(xp, points.coordinates, nodes)[:, None]
+    values = points.coordinates.ravel().take(places).astype("float64", copy=False)
+    values -= values[:, lower_count // 2, None].copy()  # so that the leading bits tell close rows apart
+    if points.groups is not None and sorted_groups is not None:
+        groups, at_the_cut = points.groups.take(nodes), sorted_groups[:, lower_count, None]
+        values = xp.where(groups == at_the_cut, values, (groups - at_the_cut) * np.inf)
+
+    # A key is the leading bits of a value and then its row, so that ties fall in order of index.
+    row_bits = 2 ** row_count.bit_length() - 1
+    keys = values.view("int64")
+    keys ^= (keys >> 63) & _MAGNITUDE_BITS  # negative floats now order as integers
+    keys &= ~row_bits
+    keys |= nodes
+    xp.bitwise_and(backend.partitioned(keys, lower_count), row_bits, out=nodes)
+
+
+def _halve(backend: Backend, points: Points, order: Array, sorted_groups: Array | None, size: int) -> None:
+    """Split each run of `size` rows in `order`. The last may be short, and then its lower part is the larger."""
+    whole = len(order) // size * size
+    for start, stop in (0, whole), (whole, len(order)):
+        if stop - start > size // 2:
+            shape = -1, min(size, stop - start)
+            groups = None if sorted_groups is None else sorted_groups[start:stop].reshape(shape)
+            with np.errstate(all="ignore"):
+                _split(backend, points, order[start:stop].reshape(shape), groups, size // 2)
+
+
+def kd_order(backend: Backend, points: Points, leaf_rows: int, limits: Limits) -> Array:
+    """An order of the rows in which each run of `leaf_rows` times a power of two is a node of a k-d tree."""
+    xp, count = backend.xp, len(points.coordinates)
+    tuning = backend.tuning.trees
+    assert tuning
+    order = backend.arange(count)
+    sorted_groups = None if points.groups is None else xp.sort(points.groups)
+    size = leaf_rows << (max(0, count - 1) // leaf_rows).bit_length()
+    subtree_rows = tuning.subtree_rows
+
+    def halve_node(block: Block) -> None:
+        groups = None if sorted_groups is None else sorted_groups[slice(*block)]
+        _halve(backend, points, order[slice(*block)], groups, size)
+
+    def order_subtree(block: Block) -> None:
+        rows = xp.sort(order[slice(*block)], stable=False)
+        order[slice(*block)] = rows[kd_order(backend, points.take(xp, rows), leaf_rows, limits)]
+
+    while size > leaf_rows:
+        if size <= subtree_rows < count:  # a copy of a node's rows stays in the cache through all its levels
+            backend.for_each(order_subtree, blocks_of(count, size), limits)
+            break
+        backend.for_each(halve_node, blocks_of(count, max(size, subtree_rows)), limits)
+        size //= 2
+    return order
+
+
+def _boxes_around(xp: Namespace, low: Array, high: Array, first: Array) -> Boxes:
+    """Around the entries along the first axis."""
+    return Boxes(xp.min(low, axis=0), xp.max(high, axis=0), xp.min(first, axis=0))
+
+
+def tree_of(backend: Backend, table: Array, order: Array, leaf_rows: int) -> Tree:
+    """The tree over some rows of a table, given in their `kd_order`."""
+    xp = backend.xp
+    rows = xp.ascontiguousarray(filled_up(xp, order, leaf_rows))
+    leaves = xp.take(table, rows, axis=0)
+    levels = [_boxes_around(xp, leaves, leaves, rows)]
+    while len(levels[-1].first) > FAN_OUT:
+        levels.append(_boxes_around(xp, *(filled_up(xp, array, FAN_OUT) for array in levels[-1])))
+    return Tree(order, leaves, levels)

@@ -7,9 +7,9 @@ from typing import Any
 
 from gpuprox._backends.base import Backend
 from gpuprox._compiler.graph import X
+from gpuprox._compiler.monotone import SLACK
 from gpuprox._compiler.over import Over
 from gpuprox._compiler.trace import Symbol, Symbolic, leaf
-from gpuprox._pairwise.bounds import SLACK
 from gpuprox._types import Array, Namespace, dtype_name
 
 BASE = 256  # each slice counts for this many times less than the one before

@@ -1,4 +1,4 @@
-"""Prune a Euclidean search on 8-bit copies of the rows, and measure only the surviving pairs exactly."""
+"""Prune a search on 8-bit copies of the rows, and measure only the surviving pairs exactly."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.reductions import Matrix, Nearest, PairCounter, Paired, Pairs, TopK, Within
+from gpuprox._compiler.reductions import Matrix, Nearest, PairCounter, Pairs, TopK, Within
 from gpuprox._inputs.limits import Share
-from gpuprox._pairwise.bounds import EuclideanBound
-from gpuprox._pairwise.screen import Frame, QuantizedQueries, quantize
+from gpuprox._pairwise.screen import screen_type
+from gpuprox._pairwise.search_job import SearchJob
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
+_SCREENED_PAIR_COST = 1 / 3
 _MIN_QUERIES = 48  # that pay for making the copy of y
 _MIN_KEPT_NUMBERS = 2**22  # in y, for which a kept copy pays even for one query
 _MIN_Y_ROWS = 4096
@@ -33,17 +32,20 @@ _SPANS_PER_SHUFFLE = 16  # rows that lie at equal steps are fetched ahead by the
 _GOLDEN_SECTION = 2654435761  # of 2^32. Its multiples are spread evenly
 
 
-def is_quicker(backend: Backend, job: Job, k: int, bound: EuclideanBound) -> bool:
+def is_quicker(search: SearchJob, k: int) -> bool:
+    """For the k nearest or, if k is 0, for a radius."""
+    tuning, job = search.backend.tuning, search.job
     n, m, width = job.x.count, job.y.count, job.x.width
-    if width not in backend.tuning.screened_widths or m < max(_MIN_Y_ROWS, 8 * _EXACT_ROWS_PER_NEIGHBOUR * k):
+    if width not in tuning.screened_widths or m < max(_MIN_Y_ROWS, 8 * _EXACT_ROWS_PER_NEIGHBOUR * k):
         return False
-    if n * m * width < backend.tuning.min_screened_terms:
+    if n * m * width < tuning.min_screened_terms or not screen_type(search):
         return False
-    return n >= _MIN_QUERIES or (n > 0 and bound.built.is_kept and m * width >= _MIN_KEPT_NUMBERS)
+    return n >= _MIN_QUERIES or (n > 0 and search.built.is_kept and m * width >= _MIN_KEPT_NUMBERS)
 
 
-def _where(pairs: Pairs, mask: Array) -> Pairs:
-    return Pairs(*(array[mask] for array in pairs))
+def pair_cost(search: SearchJob, k: int) -> float:
+    """Of a pair in a scan, as a share of measuring it."""
+    return _SCREENED_PAIR_COST if is_quicker(search, k) else 1
 
 
 class _Subset(NamedTuple):
@@ -73,17 +75,24 @@ class _Subset(NamedTuple):
 _ALL_ROWS = _Subset(0, 1, 1)
 
 
-class Screening:
-    """Owns the copies of x for one search. Those of y are kept in the bound's index, if it has one."""
+def spread_rows(backend: Backend, count: int, step: int) -> Array:
+    """One of every `step` of so many rows, which is a power of two."""
+    rows = _Subset(0, step, span=step)
+    return rows.indices(backend, 0, rows.size(count))
 
-    def __init__(self, backend: Backend, job: Job, bound: EuclideanBound) -> None:
-        self.backend = backend
-        self.job = job
-        self.bound = bound
+
+class Screening:
+    """Owns the copies of x for one search. Those of y are kept in the search's index, if it is kept."""
+
+    def __init__(self, search: SearchJob) -> None:
+        self.search = search
+        self.backend = backend = search.backend
+        self.job = job = search.job
         self.limits = job.limits.unreported
-        self.is_kept = bound.built.is_kept
-        frame = bound.built.get("frame", partial(Frame.of, backend, job.y.values))
-        self.x = QuantizedQueries(backend, frame, job.x, self.limits)
+        self.is_kept = search.built.is_kept
+        screen = screen_type(search)
+        assert screen
+        self.screen = screen(search)
         most_bytes = _BYTES_PER_SURVIVOR * job.x.count * job.y.count
         self.max_survivors = backend.workspace_bytes(self.limits, most_bytes) / _BYTES_PER_SURVIVOR
         row_bytes = job.y.width + _BYTES_BESIDE_A_COPY
@@ -91,12 +100,12 @@ class Screening:
 
     def _copies_of(self, rows: _Subset, start: int, stop: int) -> tuple[Array, Rows]:
         y_index = rows.indices(self.backend, start, stop)
-        return y_index, quantize(self.backend, self.x.frame, self.job.y, y_index, True, self.limits)
+        return y_index, self.screen.y_copies(y_index)
 
     def _y_copies(self, rows: _Subset) -> Iterator[tuple[Array, Rows]]:
         """The indices and the copies of some rows of y: all at once if they are kept, else in blocks."""
         for block in blocks_of(rows.size(self.job.y.count), math.inf if self.is_kept else self.block_rows):
-            yield self.bound.built.get(rows, partial(self._copies_of, rows, *block))
+            yield self.search.built.get(rows, partial(self._copies_of, rows, *block))
 
     def _too_many_would_survive(self, excess: Job, bounds: Array) -> bool:
         step = -(-excess.x.count // _SAMPLED_QUERIES)
@@ -107,8 +116,7 @@ class Screening:
     def _survivors(self, y_index: Array, y_copies: Rows, max_distances: Array, k: int = 0) -> Pairs | None:
         """The exact values of all pairs that may be within these distances, or None if they are too many."""
         job, pair_count = self.job, self.job.x.count * y_copies.count
-        with np.errstate(all="ignore"):
-            excess, bounds = self.x.excess_job(y_copies, self.bound.reach(max_distances), self.limits)
+        excess, bounds = self.screen.excess_job(y_index, y_copies, max_distances)
         if job.x.count > self.backend.tuning.max_unsampled_queries and self._too_many_would_survive(excess, bounds):
             return None
         limit = min(2 * _MAX_SURVIVING_SHARE * pair_count, self.max_survivors)
@@ -117,12 +125,9 @@ class Screening:
             i, places, _ = self.backend.run(excess, Within(bounds, PairCounter(limit), expected))
         except MemoryError:
             return None
-        j = y_index[places]
-        values = self.backend.run(job._replace(x_index=i, y_index=j, limits=self.limits), Paired())
-        if job.diagonal is not None:
-            values = self.backend.xp.where(j == i + job.diagonal, math.nan, values)
+        survivors = self.search.measured(i, y_index[places])
         job.limits.report(pair_count)
-        return Pairs(i, j, values)
+        return survivors
 
     def _scan(self, y_index: Array, best: TopK) -> None:
         self.backend.run(self.job._replace(y_index=y_index), Nearest(best))
@@ -132,12 +137,12 @@ class Screening:
         m = self.job.y.count
         step = 2 ** int(math.log2(m / (_EXACT_ROWS_PER_NEIGHBOUR * best.k)))
         scanned = _Subset(0, step, span=step)
-        first_rows = self.bound.built.get(("first", step), lambda: scanned.indices(self.backend, 0, scanned.size(m)))
+        first_rows = self.search.built.get(("first", step), partial(spread_rows, self.backend, m, step))
         self._scan(first_rows, best)
         if self.job.x.count <= _FEW_QUERIES and self.is_kept:
             survivors = self._survivors(*next(self._y_copies(_ALL_ROWS)), best.bounds(), best.k)
             if survivors is not None:
-                best.add(_where(survivors, survivors.j != scanned.row_at(survivors.j // step)))
+                best.add(survivors.where(survivors.j != scanned.row_at(survivors.j // step)))
                 return
         while step > 1:
             for y_index, y_copies in self._y_copies(_Subset(step // 2, step, scanned.span)):
@@ -155,6 +160,5 @@ class Screening:
             if survivors is None:
                 found.append(self.backend.run(self.job._replace(y_index=y_index), reduction))
             else:
-                found.append(_where(survivors, survivors.values <= reduction.bounds[survivors.i]))
-                reduction.counter.add(len(found[-1].i))
-        return Pairs(*map(self.backend.xp.concat, zip(*found)))
+                found.append(reduction.kept_of(survivors))
+        return Pairs.joined(self.backend.xp, found)

@@ -7,15 +7,16 @@ import math
 import numpy as np
 
 from gpuprox._backends.base import Backend
-from gpuprox._backends.job import Job
 from gpuprox._compiler.compose import Dtypes, MeasurePrograms
 from gpuprox._compiler.program import Program
-from gpuprox._compiler.reductions import Nearest, PairCounter, Pairs, Within
+from gpuprox._compiler.reductions import PairCounter, Pairs
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
-from gpuprox._pairwise import kd_tree, screening
-from gpuprox._pairwise.bounds import EuclideanBound, euclidean_bound
+from gpuprox._pairwise import pruning, tree_search
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
-from gpuprox._ranges import Block, blocks_of
+from gpuprox._pairwise.fitting import Fit
+from gpuprox._pairwise.labels import LabelFilter
+from gpuprox._pairwise.search_job import SearchJob, search_job
+from gpuprox._ranges import Block, block_of_each_row
 from gpuprox._types import Array, dtype_name
 
 _BYTES_PER_FOUND_PAIR = 80  # of a radius search, at the moment when its pairs are put in order
@@ -27,38 +28,19 @@ def _shifted(indices: Array, offset: int) -> Array:
     return indices + offset if offset else indices  # most calls have one block, and need no copy
 
 
-def _nearest(backend: Backend, job: Job, k: int, bound: EuclideanBound | None) -> tuple[Array, Array]:
-    """The k nearest in one job, by the quickest way. All ways give the same lists."""
-    if bound and kd_tree.is_quicker(backend, job, k):
-        return kd_tree.nearest(backend, job, k, bound)
-    if bound and not screening.is_quicker(backend, job, k, bound):
-        bound = None
-    neighbour_bytes = max(backend.tuning.bytes_per_neighbour, screening.BYTES_PER_NEIGHBOUR if bound else 0)
-    if not neighbour_bytes:
-        return _nearest_at_once(backend, job, k, bound)
-    row_bytes = neighbour_bytes * k * math.prod(job.batch_shape)
-    wanted = row_bytes * job.x.count
-    allowed = backend.workspace_bytes(job.limits, wanted)
-    if allowed == wanted:
-        return _nearest_at_once(backend, job, k, bound)
-    blocks = blocks_of(job.x.count, allowed / row_bytes)
-    distances, indices = zip(*(_nearest_at_once(backend, job.block(block), k, bound) for block in blocks))
-    return backend.xp.concat(distances, axis=-2), backend.xp.concat(indices, axis=-2)
+class SearchCollector(Collector):
+    def __init__(self, labels: LabelFilter | None) -> None:
+        self.labels = labels
+
+    def max_y_rows(self, comparison: Comparison) -> float:
+        return tree_search.max_y_rows(comparison)
 
 
-def _nearest_at_once(backend: Backend, job: Job, k: int, screened_by: EuclideanBound | None) -> tuple[Array, Array]:
-    best = backend.top_k((*job.batch_shape, job.x.count), k, job.program.result_dtype)
-    if screened_by:
-        screening.Screening(backend, job, screened_by).nearest(best)
-    else:
-        backend.run(job, Nearest(best))
-    return best.result()
-
-
-class NearestCollector(Collector):
+class NearestCollector(SearchCollector):
     """A part is the distances and indices of `TopK.result`. In the result, an empty place has inf and −1."""
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, labels: LabelFilter | None = None) -> None:
+        super().__init__(labels)
         self.k = k
 
     def start(self, comparison: Comparison) -> None:
@@ -67,8 +49,7 @@ class NearestCollector(Collector):
         comparison.route.storage.ensure_room(size, shape, "lower k, or search fewer rows at a time")
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
-        bound = euclidean_bound(comparison, blocks.job, math.inf)
-        distances, indices = _nearest(comparison.backend, blocks.job, self.k, bound)
+        distances, indices = pruning.nearest(search_job(comparison, blocks, self.labels, math.inf), self.k)
         return distances, _shifted(indices, comparison.y_offset + blocks.y_start)
 
     def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
@@ -84,14 +65,19 @@ class NearestCollector(Collector):
     def finish(self, backend: Backend, part: Part, row_count: int) -> Part:
         xp = backend.xp
         distances, indices = part
+        if backend.tuning.reads_values_freely and not xp.isnan(distances[..., -1]).any():
+            return part
         is_empty = xp.isnan(distances)
         return xp.where(is_empty, math.inf, distances), xp.where(is_empty, -1, indices)
 
 
-class RadiusCollector(Collector):
+class RadiusCollector(SearchCollector):
     """Finds the pairs within `radius`, or with at least `min_similarity`. A part is `Pairs`, and the result is CSR."""
 
-    def __init__(self, radius: float = math.inf, min_similarity: float | None = None) -> None:
+    def __init__(self, radius: float, min_similarity: float | None, labels: LabelFilter | None, is_whole: bool) -> None:
+        super().__init__(labels)
+        self.is_whole = is_whole  # whether one comparison has all the pairs, as it does but for Dask
+        self._is_finished = False
         self.radius = radius
         self.min_similarity = min_similarity
         self.counter = PairCounter(math.inf)
@@ -126,20 +112,33 @@ class RadiusCollector(Collector):
                 self.min_similarity = (float(rounded) + float(np.nextafter(rounded, -math.inf))) / 2
 
     def reduce(self, comparison: Comparison, blocks: BlockPair) -> Part:
-        job, max_distance = blocks.job, self.radius
+        job = blocks.job
         if self.min_similarity is not None:
             job = job._replace(scalars={**job.scalars, "min_similarity": self.min_similarity})
-        if self.min_similarity is not None and comparison.fit.measure.is_cosine:
-            max_distance = 1 - self.min_similarity + _SIMILARITY_SLACK
-        i, j, values = self.find(comparison.backend, job, euclidean_bound(comparison, job, max_distance))
+        search = search_job(comparison, blocks._replace(job=job), self.labels, self._max_distance(comparison.fit))
+        if in_order := self.find_in_order(search):
+            self._is_finished = self.is_whole and (job.x.count, job.y.count) == (comparison.n, comparison.m)
+            if self._is_finished:
+                return in_order
+            values, j, starts = in_order
+            i = block_of_each_row(search.backend.xp, starts, len(j))
+        else:
+            i, j, values = self.find(search)
         return _shifted(i, blocks.x_start), _shifted(j, comparison.y_offset + blocks.y_start), values
 
-    def find(self, backend: Backend, job: Job, bound: EuclideanBound | None) -> Pairs:
-        dtype = getattr(backend.xp, job.program.result_dtype)
-        within = Within(backend.xp.full((job.x.count,), self.radius, dtype=dtype, device=backend.device), self.counter)
-        if bound and bound.max_distance < math.inf and screening.is_quicker(backend, job, 0, bound):
-            return screening.Screening(backend, job, bound).within(within)
-        return backend.run(job, within)
+    def _max_distance(self, fit: Fit) -> float:
+        """Of a pair that is wanted, as far as it is known."""
+        if self.min_similarity is None:
+            return self.radius
+        if fit.measure.is_cosine or fit.measure.is_at_most_cosine:
+            return 1 - self.min_similarity + _SIMILARITY_SLACK
+        return -self.min_similarity if fit.measure.is_dot else math.inf
+
+    def find_in_order(self, search: SearchJob) -> tuple[Array, Array, Array] | None:
+        return pruning.within_in_order(search, self.counter)
+
+    def find(self, search: SearchJob) -> Pairs:
+        return pruning.within(search, self.radius, self.counter)
 
     def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
         return self.join(backend, parts)
@@ -148,14 +147,14 @@ class RadiusCollector(Collector):
         return tuple(backend.xp.concat(arrays) for arrays in zip(*parts))
 
     def finish(self, backend: Backend, part: Part, row_count: int) -> Part:
-        return backend.sort_pairs(Pairs(*part), row_count, Limits())
+        return part if self._is_finished else backend.sort_pairs(Pairs(*part), row_count, Limits())
 
 
 class CappedRadiusCollector(RadiusCollector):
     """Keeps only each row's `k` nearest, so that it never holds more."""
 
-    def __init__(self, radius: float, min_similarity: float | None, k: int) -> None:
-        super().__init__(radius, min_similarity)
+    def __init__(self, radius: float, min_similarity: float | None, labels: LabelFilter | None, k: int) -> None:
+        super().__init__(radius, min_similarity, labels, is_whole=False)
         self.k = k
 
     def max_x_rows(self, comparison: Comparison) -> float:
@@ -165,8 +164,11 @@ class CappedRadiusCollector(RadiusCollector):
         is_kept = distances <= self.radius
         return Pairs(backend.xp.nonzero(is_kept)[0], indices[is_kept], distances[is_kept])
 
-    def find(self, backend: Backend, job: Job, bound: EuclideanBound | None) -> Pairs:
-        pairs = self._pairs_of(backend, *_nearest(backend, job, self.k, bound))
+    def find_in_order(self, search: SearchJob) -> None:
+        return None
+
+    def find(self, search: SearchJob) -> Pairs:
+        pairs = self._pairs_of(search.backend, *pruning.nearest(search, self.k))
         self.counter.add(pairs.i.shape[0])
         return pairs
 

@@ -59,6 +59,8 @@ class Step(NamedTuple):
     bounds: Any = 0
     pair_count: Any = 0
     capacity: Any = 0  # of the list of pairs
+    tree: Any = 0  # its table of levels
+    tree_top: Any = 0  # the number of its last level
 
 
 class Scratch(NamedTuple):

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, Tuning
-from gpuprox._backends.cpu import functions, reductions, sorting, target, threads
+from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, TreeTuning, Tuning
+from gpuprox._backends.cpu import functions, reductions, sorting, target, threads, tree_launch
 from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import MAX_PANEL_WIDTH, Launch
 from gpuprox._backends.cpu.sparse import SparseLaunch
 from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
+from gpuprox._backends.tree import FAN_OUT, NearestInTree, Tree, WithinInTree
 from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import (
     Condensed,
@@ -43,7 +44,17 @@ _RESULTS_PER_THREAD = 4  # that `map` holds at a time
 @cache
 def _tuning(has_byte_dot: bool) -> Tuning:
     return HOST_TUNING._replace(
-        max_tree_width=5,  # in more columns, nearly all leaves are within reach of each other
+        min_guessed_k=24,
+        trees=TreeTuning(
+            leaf_rows=FAN_OUT,
+            subtree_rows=2**15,
+            min_ordered_queries=4096,
+            min_terms=0,
+            build_terms=5e7,
+            build_terms_per_row=8000,
+            pair_cost=4,
+        ),
+        reads_values_freely=True,
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
         screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
@@ -83,6 +94,11 @@ class Cpu(Backend):
         return functions.can_lower(op)
 
     def run(self, job: Job, reduction: Reduction[Any]) -> Any:
+        match reduction:
+            case NearestInTree():
+                return tree_launch.nearest(job, reduction)
+            case WithinInTree():
+                return tree_launch.within(job, reduction)
         launch = _launch(job)
         match reduction:
             case Matrix(out):
@@ -109,6 +125,9 @@ class Cpu(Backend):
         out = np.empty((job.x_count, -(-width // 4) * 4), np.int8)
         out[:, width:] = 0
         return Rows(out.view(np.int32), Launch(job).map_rows(out).stats)
+
+    def stored_tree(self, tree: Tree, width: int) -> tree_launch.PanelTree:
+        return tree_launch.PanelTree(self, tree, width)
 
     def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
         return HeapTopK(rows_shape, k, dtype)
@@ -168,6 +187,10 @@ class Cpu(Backend):
         row_starts = order.shape[-1] * np.arange(math.prod(order.shape[:-1])).reshape(*order.shape[:-1], 1)
         out.reshape(-1)[order + row_starts] = values  # twice as quick as put_along_axis
         return out
+
+    def partitioned(self, keys: Array, count: int) -> Array:
+        keys.partition(count, axis=-1)
+        return keys
 
     def sort_pairs(self, pairs: Pairs, row_count: int, limits: Limits) -> tuple[Array, Array, Array]:
         return sorting.sort_pairs(pairs, row_count, limits)

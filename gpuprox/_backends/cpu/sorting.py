@@ -109,7 +109,8 @@ def _quicksort(entries: Entries) -> None:
 @compiled_once
 def _list_sorter(float_type: str, target: Target) -> Compiled:
     code = Code([float_type, "i64"], 1)
-    entries = Entries(*code.pointers, *code.integers)
+    distances, indices = code.pointers
+    entries = Entries(distances, indices, code.integers[0])
     empty = code.constant(float_type, math.inf), code.index(NO_INDEX)
     filled = Variable(code.index(0))
     for place in code.range(0, entries.size):

@@ -1,0 +1,184 @@
+"""The kernel that takes one query at a time down a tree. A vector holds the boxes below a node, or a leaf's rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from gpuprox._backends.cpu.builder import Batch, KernelBuilder
+from gpuprox._backends.cpu.ir import BITS, Code, Pointer, Value, Variable
+from gpuprox._backends.cpu.kernels import KEPT_KERNELS
+from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Total
+from gpuprox._backends.cpu.rows import Panel, Row
+from gpuprox._backends.cpu.sorting import Entry, is_before
+from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.tree_sinks import AllWithin, InHeap, InRegisters, QuerySink
+from gpuprox._backends.tree import FAN_OUT
+from gpuprox._compiler.graph import Node, walk
+from gpuprox._compiler.program import Program
+
+_MAX_LEVELS = 8  # enough for 32-bit indices
+_MAX_UNROLLED_WIDTH = 8
+_MAX_LIST_VECTORS = 8  # a longer list is quicker as a heap
+_QUERIES_AHEAD = 8  # whose rows are fetched, since they lie anywhere in x
+
+
+class Level(NamedTuple):
+    """An entry of a tree's table. The first has the rows, and each later one the boxes around the one before."""
+
+    panels: Value  # for each group of `FAN_OUT`, their columns. Boxes have the low corner, the high one, and the spread
+    first_indices: Value  # 32-bit
+    size: Value
+
+
+class NearestPoints(NamedTuple):
+    """The point of each box that is nearest to a query, as a program reads the rows of y."""
+
+    query: Row
+    low: Panel
+    high: Panel
+
+    def at(self, column: Value | int) -> Value:
+        return self.query.at(column).at_least(self.low.at(column)).at_most(self.high.at(column))
+
+    def stat(self, k: int) -> Value:
+        return self.query.stat(k).at_least(self.low.stat(k)).at_most(self.high.stat(k))
+
+
+class UnrolledLayout(Layout):
+    """For a width that is known when the kernel is written."""
+
+    def __init__(self, code: Code, program: Program, operands: Operands, width: int) -> None:
+        super().__init__(code, program, FAN_OUT, operands)
+        self.width = width
+
+    def column_loop(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[ColumnStep]:
+        for column in range(self.width):
+            yield self.reader(self.code.index(column)), None
+
+
+class _Descent:
+    """Writes the search for one query. The program's outputs are a pair's value, and the bound on a box."""
+
+    def __init__(self, kernel: KernelBuilder, batch: Batch, layout: Layout, i: Value, sink: QuerySink) -> None:
+        self.kernel = kernel
+        self.code = kernel.code
+        self.layout = layout
+        self.sink = sink
+        self.query = batch.x.row(i)
+        self.skipped = (i + kernel.job.diagonal).at_least(-1).at_most(2**31 - 1).to("i32")
+        self.table = kernel.integers(kernel.step.tree)
+        self.columns = kernel.job.width + kernel.job.x_stat_count
+
+    def _level(self, number: Value | int) -> Level:
+        fields = len(Level._fields)
+        return Level(*(self.table[number * fields + k] for k in range(fields)))
+
+    def _panel(self, start: Pointer) -> Panel:
+        return Panel(start, start + self.kernel.job.width * FAN_OUT, FAN_OUT, FAN_OUT)
+
+    def _first_indices(self, level: Level, group: Value) -> Value:
+        return (self.code.pointer(level.first_indices, "i32") + group * FAN_OUT).load(FAN_OUT)
+
+    def _exists(self, level: Level, group: Value) -> Value:
+        return self.code.first_lanes(level.size - group * FAN_OUT, FAN_OUT)
+
+    def _value(self, output: Node, cell: Cell) -> Value:
+        return self.layout.value(output, cell).to(self.layout.compute_type).to(self.layout.result_type)
+
+    def _bounds(self, level: Level, group: Value) -> Value:
+        start = self.kernel.floats(level.panels) + group * (2 * self.columns + 1) * FAN_OUT
+        low, high = self._panel(start), self._panel(start + self.columns * FAN_OUT)
+        bound = self.kernel.program.outputs[1]
+        spreads = {}
+        for leaf in (n for n in walk([bound]) if n.op == "spread"):
+            if leaf.value is None:
+                spreads[leaf] = low.at(2 * self.columns)
+            else:
+                spreads[leaf] = high.stat(leaf.value) - low.stat(leaf.value)
+        bounds = self._value(bound, Cell(self.query, NearestPoints(self.query, low, high), spreads))
+        return self._exists(level, group).select(bounds, math.nan)
+
+    def _visit_leaf(self, leaf: Value) -> None:
+        level = self._level(0)
+        rows = self._panel(self.kernel.floats(level.panels) + leaf * self.columns * FAN_OUT)
+        entries = (
+            self._value(self.kernel.program.outputs[0], Cell(self.query, rows, {})),
+            self._first_indices(level, leaf),
+        )
+        is_wanted = is_before(entries, self.sink.worst()) & (entries[1] != self.skipped)
+        self.sink.add(entries, is_wanted & self._exists(level, leaf))
+
+    def _next_lane(self, bounds: Value, is_open: Value) -> Value:
+        if not self.sink.wants_nearest_first:
+            return is_open.first_true_lane()
+        # The lane takes the place of a bound's last bits, so that one minimum finds both.
+        leading_bits = (bounds.view() >> (BITS[bounds.kind] - 32)).to("i32")
+        keys = is_open.select((leading_bits & -FAN_OUT) | self.code.vector("i32", range(FAN_OUT)), 2**31 - 1)
+        least = self.code.call(f"llvm.vector.reduce.smin.{keys.suffix}", "i32", 0, keys)
+        return (least & (FAN_OUT - 1)).to("i64")
+
+    def write(self) -> None:
+        """Depth first. Each level keeps the bounds of its group of boxes, with NaN for those that were entered."""
+        code, top = self.code, self.kernel.step.tree_top
+        kept_bounds = code.array(self.layout.result_type, (_MAX_LEVELS + 1) * FAN_OUT)
+        level, group = Variable(top), Variable(code.index(0))
+        with code.repeat(lambda: level.get() <= top):
+            kept_bounds[level.get() * FAN_OUT] = self._bounds(self._level(level.get()), group.get())
+            went_down = Variable(code.constant("i1", False))
+            with code.repeat(lambda: ~went_down.get() & (level.get() <= top)):
+                here, kept = level.get(), kept_bounds + level.get() * FAN_OUT
+                boxes: Entry = kept.load(FAN_OUT), self._first_indices(self._level(here), group.get())
+                is_open = is_before(boxes, self.sink.worst())
+                with code.when(is_open.any()):
+                    lane = self._next_lane(boxes[0], is_open)
+                    kept.store((code.vector("i32", range(FAN_OUT)) == lane.to("i32")).select(math.nan, boxes[0]))
+                    child = group.get() * FAN_OUT + lane
+                    with code.when(here == 1):
+                        self._visit_leaf(child)
+                    with code.when(here != 1):
+                        level.set(here - 1)
+                        group.set(child)
+                        went_down.set(code.constant("i1", True))
+                with code.when(~is_open.any()):
+                    level.set(here + 1)
+                    group.set(group.get() // FAN_OUT)
+        self.sink.finish()
+
+
+def _fetch_ahead(kernel: KernelBuilder, batch: Batch, place: Value) -> None:
+    step = kernel.step
+    i = kernel.integers(kernel.job.x_index)[(place + _QUERIES_AHEAD).at_most(step.x_stop - 1)]
+    for start in (*batch.x.row(i), kernel.results(step.bounds) + i):
+        start.prefetch()
+    for lists in kernel.results(step.out), kernel.integers(step.out_j):
+        (lists + i * step.k).prefetch()
+        (lists + ((i + 1) * step.k - 1)).prefetch()
+
+
+@lru_cache(maxsize=KEPT_KERNELS)
+def _compiled(program: Program, list_vectors: int | None, width: int | None, target: Target) -> Compiled:
+    sink_for: Callable[[KernelBuilder, Value], QuerySink] = AllWithin
+    if list_vectors is not None:
+        sink_for = partial(InRegisters, vectors=list_vectors) if list_vectors else InHeap
+    kernel = KernelBuilder(program, Layout, target)
+    for batch in kernel.batches():
+        layout = Layout(kernel.code, program, FAN_OUT, batch.layout.operands)
+        if width:
+            layout = UnrolledLayout(kernel.code, program, batch.layout.operands, width)
+        for place in kernel.code.range(kernel.step.x_start, kernel.step.x_stop):
+            _fetch_ahead(kernel, batch, place)
+            i = kernel.integers(kernel.job.x_index)[place]
+            _Descent(kernel, batch, layout, i, sink_for(kernel, i)).write()
+    return kernel.compile()
+
+
+def descent_kernel(program: Program, k: int | None, width: int, target: Target) -> Compiled:
+    """For the k nearest or, with no k, for all the pairs that are wanted."""
+    list_vectors = None
+    if k is not None:
+        list_vectors = 1 << ((k - 1) // FAN_OUT).bit_length()
+        list_vectors *= list_vectors <= _MAX_LIST_VECTORS
+    return _compiled(program, list_vectors, width if width <= _MAX_UNROLLED_WIDTH else None, target)

@@ -1,0 +1,80 @@
+"""The host's side of a search through a tree."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gpuprox._backends.base import Backend
+from gpuprox._backends.cpu import threads
+from gpuprox._backends.cpu.arguments import Step, address
+from gpuprox._backends.cpu.launch import Launch
+from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
+from gpuprox._backends.cpu.tree_kernel import descent_kernel
+from gpuprox._backends.job import Job
+from gpuprox._backends.tree import FAN_OUT, Descent, NearestInTree, Tree, WithinInTree, filled_up
+from gpuprox._ranges import blocks_of
+
+_LEAST_QUERY_WORK = 4000  # in vector instructions that would take as long
+_WORST_CASE_STEPS = 4  # that a step may take as long as, if its queries must visit every leaf
+
+
+class PanelTree:
+    """Owns a tree as the kernel reads it: a `Level` of panels for the rows, and one for each level of boxes."""
+
+    def __init__(self, backend: Backend, tree: Tree, width: int) -> None:
+        self._backend = backend
+        self._arrays: list[np.ndarray] = []
+        self._table: list[int] = []
+        self._add_level(tree.leaves, tree.order)
+        for low, high, first in tree.levels:
+            is_spread = np.any(low[:, :width] != high[:, :width], axis=1, keepdims=True)
+            self._add_level(filled_up(np, np.concat([low, high, is_spread], axis=1), FAN_OUT), first)
+        self.top = len(tree.levels)
+        self.table = np.array(self._table)
+
+    def _add_level(self, groups: np.ndarray, first_indices: np.ndarray) -> None:
+        """`groups` has the shape (`FAN_OUT`, groups, columns)."""
+        panels = self._backend.transposed(np.ascontiguousarray(groups).reshape(FAN_OUT, -1))
+        padded = np.zeros(groups.shape[1] * FAN_OUT, np.int32)
+        padded[: len(first_indices)] = first_indices
+        self._arrays += [panels, padded]
+        self._table += [address(panels), address(padded), len(first_indices)]
+
+
+class TreeLaunch(Launch):
+    def __init__(self, job: Job, descent: Descent, k: int | None) -> None:
+        program = job.program.with_outputs(job.program.outputs[0], descent.bound)
+        super().__init__(job._replace(program=program, x_index=descent.queries))
+        self.kernel = descent_kernel(program, k, self.width, self.target)
+        self.descent = descent
+
+    def descend(self, **fields: int) -> None:
+        tree = self.descent.tree
+        fields |= {"tree": address(tree.table), "tree_top": tree.top, "bounds": address(self.descent.max_values)}
+        even_share = step_work(self.n * _LEAST_QUERY_WORK, threads.thread_count(self.job.limits)) / _LEAST_QUERY_WORK
+        step_queries = min(even_share, _WORST_CASE_STEPS * MAX_STEP_WORK / (self.m * self.pair_work))
+        self.run([[Step(0, 1, *queries, 0, self.m, **fields)] for queries in blocks_of(self.n, step_queries)])
+
+
+def nearest(job: Job, reduction: NearestInTree) -> tuple[np.ndarray, np.ndarray]:
+    shape, descent = (job.x.count, reduction.k), reduction.descent
+    distances, indices = np.empty(shape, job.program.result_dtype), np.empty(shape, np.int64)
+    if len(descent.queries) < job.x.count:
+        distances.fill(math.nan)
+    TreeLaunch(job, descent, reduction.k).descend(out=address(distances), out_j=address(indices), k=reduction.k)
+    return distances, indices
+
+
+def within(job: Job, reduction: WithinInTree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Counting first lets each query write its pairs straight to their place in the result."""
+    counts = np.zeros(job.x.count, np.int64)
+    TreeLaunch(job.unreported(), reduction.descent, None).descend(out_i=address(counts))
+    starts = np.cumulative_sum(counts, include_initial=True)
+    reduction.counter.add(int(starts[-1]))
+    distances, indices = np.empty(starts[-1], job.program.result_dtype), np.empty(starts[-1], np.int64)
+    if starts[-1]:
+        launch = TreeLaunch(job, reduction.descent, None)
+        launch.descend(out=address(distances), out_j=address(indices), out_i=address(starts))
+    return distances, indices, starts

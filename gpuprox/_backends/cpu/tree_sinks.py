@@ -1,0 +1,144 @@
+"""What the kernel of a tree search keeps of the leaves that one query visits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+from gpuprox._backends.cpu.builder import KernelBuilder
+from gpuprox._backends.cpu.heaps import Heap
+from gpuprox._backends.cpu.ir import Value, Variable
+from gpuprox._backends.cpu.sorting import NO_INDEX, Entries, Entry, is_before
+from gpuprox._backends.tree import FAN_OUT
+
+LAST_INDEX = 2**31 - 1  # a tree holds 32-bit indices, and any of them comes before this
+
+
+class QuerySink(Protocol):
+    """Made in the kernel for each query. Entries have 32-bit indices."""
+
+    wants_nearest_first: bool = True
+
+    def worst(self) -> Entry:
+        """Only what is before this is wanted."""
+
+    def add(self, entries: Entry, is_wanted: Value) -> None:
+        """Take some lanes of a leaf."""
+
+    def finish(self) -> None: ...
+
+
+def _max_value(kernel: KernelBuilder, i: Value) -> Value:
+    return kernel.results(kernel.step.bounds)[i]
+
+
+def _list_of(kernel: KernelBuilder, start: Value, size: Value) -> Entries:
+    return Entries(kernel.results(kernel.step.out) + start, kernel.integers(kernel.step.out_j) + start, size)
+
+
+def _each(entries: Entry, mask: Value) -> Iterator[Entry]:
+    """A loop over some lanes."""
+    distances, indices = (Variable(vector).place for vector in entries)
+    for lane in mask.code.true_lanes(mask):
+        yield distances[lane], indices[lane]
+
+
+class InRegisters(QuerySink):
+    """The k nearest as a sorted list, which ends at the last lane of some vectors. Lanes before its start hold −inf."""
+
+    def __init__(self, kernel: KernelBuilder, i: Value, vectors: int) -> None:
+        self.code = code = kernel.code
+        self.out = _list_of(kernel, i * kernel.step.k, kernel.step.k)
+        self.unused_lanes = vectors * FAN_OUT - kernel.step.k
+        self.distances, self.indices = [], []
+        for vector in range(vectors):
+            is_unused = self._is_unused(vector)
+            self.distances.append(Variable(is_unused.select(-math.inf, _max_value(kernel, i))))
+            self.indices.append(Variable(is_unused.select(-1, code.constant("i32", LAST_INDEX))))
+
+    def _is_unused(self, vector: int) -> Value:
+        return self.code.first_lanes(self.unused_lanes - vector * FAN_OUT, FAN_OUT)
+
+    def _vectors(self) -> list[Entry]:
+        return [(distances.get(), indices.get()) for distances, indices in zip(self.distances, self.indices)]
+
+    def worst(self) -> Entry:
+        distances, indices = self._vectors()[-1]
+        return distances[FAN_OUT - 1], indices[FAN_OUT - 1]
+
+    def add(self, entries: Entry, is_wanted: Value) -> None:
+        for entry in _each(entries, is_wanted):
+            self._insert(entry)
+
+    def _insert(self, new: Entry) -> None:
+        """Each lane keeps its entry, takes the new one, or takes that of the lane before it."""
+        one_lane_up = range(FAN_OUT - 1, 2 * FAN_OUT - 1)
+        vectors = self._vectors()
+        lowest = vectors[0][0].like(-math.inf), vectors[0][1].like(-1)
+        for earlier, own, distances, indices in zip([lowest, *vectors], vectors, self.distances, self.indices):
+            before = earlier[0].shuffle(own[0], one_lane_up), earlier[1].shuffle(own[1], one_lane_up)
+            distances.set(own[0].at_most(new[0]).at_least(before[0]))
+            indices.set(is_before(new, before).select(before[1], is_before(new, own).select(new[1], own[1])))
+
+    def finish(self) -> None:
+        for vector, (distances, indices) in enumerate(self._vectors()):
+            start, is_used = vector * FAN_OUT - self.unused_lanes, ~self._is_unused(vector)
+            (self.out.distances + start).store((indices == LAST_INDEX).select(math.nan, distances), is_used)
+            (self.out.indices + start).store(indices.to("i64"), is_used)
+
+
+class InHeap(QuerySink):
+    """The k nearest, for any k."""
+
+    def __init__(self, kernel: KernelBuilder, i: Value) -> None:
+        self.kernel = kernel
+        self.heap = Heap(*_list_of(kernel, i * kernel.step.k, kernel.step.k))
+        empty = _max_value(kernel, i), kernel.code.index(NO_INDEX)
+        for place in kernel.code.range(0, self.heap.size):
+            self.heap.set(place, empty)
+
+    def worst(self) -> Entry:
+        distance, index = self.heap.get(0)
+        return distance, index.at_most(LAST_INDEX).to("i32")
+
+    def add(self, entries: Entry, is_wanted: Value) -> None:
+        for distance, index in _each(entries, is_wanted):
+            self.heap.offer((distance, index.to("i64")))
+
+    def finish(self) -> None:
+        self.heap.sort(self.kernel.target)
+
+
+class AllWithin(QuerySink):
+    """With no `out`, it counts the pairs of row i in `out_i[i]`. With one, it lists them in order from that place."""
+
+    wants_nearest_first = False
+
+    def __init__(self, kernel: KernelBuilder, i: Value) -> None:
+        self.kernel = kernel
+        self.max_value = _max_value(kernel, i)
+        self.only_counts = kernel.step.out == 0
+        self.count_or_start = kernel.integers(kernel.step.out_i) + i
+        self.count = Variable(kernel.code.index(0))
+
+    def worst(self) -> Entry:
+        return self.max_value, self.kernel.code.constant("i32", LAST_INDEX)
+
+    def _listed(self) -> Entries:
+        return _list_of(self.kernel, self.count_or_start[0], self.count.get())
+
+    def add(self, entries: Entry, is_wanted: Value) -> None:
+        code, listed = self.kernel.code, self._listed()
+        with code.when(~self.only_counts):
+            place = Variable(listed.size)
+            for distance, index in _each(entries, is_wanted):
+                listed.set(place.get(), (distance, index.to("i64")))
+                place.set(place.get() + 1)
+        self.count.set(listed.size + is_wanted.bitmask().call("ctpop"))
+
+    def finish(self) -> None:
+        with self.kernel.code.when(self.only_counts):
+            self.count_or_start[0] = self.count.get()
+        with self.kernel.code.when(~self.only_counts):
+            self._listed().sort(self.kernel.target)
