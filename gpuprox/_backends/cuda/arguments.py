@@ -56,6 +56,7 @@ _FIELDS = {
     "first_row": "int64",
     "row_stop": "int64",
     "tiles_per_group": "int64",
+    "tiles": "int64*",  # if only these are measured: for each, the number of a leaf of x and of a leaf of y
     "total_items": "int64",
     "y_block_rows": "int64",  # that one thread sums over
     # The result.

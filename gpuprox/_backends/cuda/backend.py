@@ -11,7 +11,7 @@ import cupy
 
 from gpuprox._backends import from_matrix
 from gpuprox._backends.base import Backend, NanWatch, Tuning
-from gpuprox._backends.cuda import loops, lower, namespace, search, tuning
+from gpuprox._backends.cuda import loops, lower, namespace, search, tree_search, tuning
 from gpuprox._backends.cuda.column_products import column_products
 from gpuprox._backends.cuda.device import Device, checked_number
 from gpuprox._backends.cuda.elementwise import column_sums, elementwise
@@ -19,6 +19,7 @@ from gpuprox._backends.cuda.joint_counts import joint_count_sums
 from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
+from gpuprox._backends.tree import NearestInTree, WithinInTree
 from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, SumOverY, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
@@ -70,6 +71,10 @@ class Cuda(Backend):
                 return search.nearest(self.gpu, job, cast(GpuTopK, best))
             case Within():
                 return search.within(self.gpu, job, reduction)
+            case NearestInTree():
+                return tree_search.nearest(self, self.gpu, job, reduction)
+            case WithinInTree():
+                return tree_search.within(self, self.gpu, job, reduction)
             case Fold():
                 return from_matrix.fold(self, job, reduction)
         raise NotImplementedError(f"the CUDA backend has no reduction {reduction!r}")

@@ -107,6 +107,9 @@ class Launch:
         n, m = job.x_count, job.y_count
         if not n * m * self.batches:
             return
+        if fields.get("tiles") is not None:
+            self._listed_tiles(store, **fields)
+            return
         if job.x.is_sparse and (plan := sparse.plan_index(self.gpu, job, self._arguments)):
             sparse.all_pairs(self.gpu, job, plan, store, self._arguments | fields)
             return
@@ -134,6 +137,18 @@ class Launch:
                 if must_wait:
                     self.gpu.wait()
                 job.limits.report(batches * rows * m)
+
+    def _listed_tiles(self, store: stores.Store, **fields: Any) -> None:
+        job, listed = self.job, fields.pop("tiles")
+        tile = tiling.leaf_tile(job.program)
+        kernel = tiles.listed_kernel(job.program, tile, store, self.compensates)
+        tile_work = tuning.LEAF_ROWS**2 * (job.x.width * job.program.term_cost + job.program.finish_cost)
+        blocks = blocks_of(len(listed), MAX_LAUNCH_WORK / tile_work)
+        parts = tuning.LEAF_ROWS // tile.x.rows
+        for start, stop in blocks:
+            self._launch(kernel, (stop - start, parts, parts), tiles=listed[start:stop], **fields)
+            if len(blocks) > 1:
+                self.gpu.wait()
 
     def sum_over_y(self, is_paired: bool) -> Array:
         job, program = self.job, self.job.program

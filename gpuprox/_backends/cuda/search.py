@@ -36,16 +36,25 @@ def _list_pairs(gpu: Device, job: Job, capacity: int, max_counted: float, **fiel
     return count, Pairs(i[:count], j[:count], values[:count])
 
 
-def within(gpu: Device, job: Job, reduction: Within) -> Pairs:
+def within(gpu: Device, job: Job, reduction: Within, tiles: Array | None = None) -> Pairs:
     most = job.x.count * job.y_count
     room = min(most, reduction.counter.room_for(most))
     affordable = job.limits.bytes_for(Share.SCRATCH) // tuning.BYTES_PER_LISTED_PAIR
     capacity = max(1, int(min(max(affordable, reduction.expected), room)))
-    count, pairs = _list_pairs(gpu, job, capacity, room, bounds=reduction.bounds)
+    count, pairs = _list_pairs(gpu, job, capacity, room, bounds=reduction.bounds, tiles=tiles)
     reduction.counter.add(count)
     if count > capacity:
-        return _list_pairs(gpu, job, count, count, bounds=reduction.bounds)[1]
+        return _list_pairs(gpu, job, count, count, bounds=reduction.bounds, tiles=tiles)[1]
     return Pairs(*(array.copy() for array in pairs))  # so that the unused room is freed
+
+
+def add_nearer(gpu: Device, job: Job, best: GpuTopK, capacity: int, bounds: Array, tiles: Array | None = None) -> bool:
+    """Add the pairs that come before their query's bound, unless they are more than `capacity`. Says if it did."""
+    fields = {"bounds": bounds, "bound_labels": best.bound_labels(), "breaks_ties": True, "tiles": tiles}
+    count, pairs = _list_pairs(gpu, job, capacity, capacity, **fields)
+    if count <= capacity:
+        best.add(pairs)
+    return count <= capacity
 
 
 def _spread_order(job: Job) -> Array:
@@ -84,19 +93,8 @@ class _Rounds:
     def _add_nearer(self, order: Array, start: int, stop: int) -> None:
         best = self.best
         capacity = tuning.LISTED_PER_NEIGHBOUR * best.k * best.row_count + _SPARE_PAIRS
-        count, pairs = _list_pairs(
-            self.gpu,
-            self._job_for(order, (start, stop)),
-            capacity,
-            capacity,
-            bounds=best.bounds(),
-            bound_labels=best.bound_labels(),
-            breaks_ties=True,
-        )
-        if count <= capacity:
-            best.add(pairs)
-        else:  # by bad luck in the rows seen so far
-            self._add_all(order, start, stop)
+        if not add_nearer(self.gpu, self._job_for(order, (start, stop)), best, capacity, best.bounds()):
+            self._add_all(order, start, stop)  # by bad luck in the rows seen so far
 
     def run(self) -> None:
         job, count = self.job, self.job.y_count

@@ -35,7 +35,7 @@ def store_if_within(o: Any, batch: Any, i: Any, j: Any, value: Any) -> None:
     if value <= o.bounds[query]:
         label = row_at(o.y_labels, j)
         loses_tie = o.breaks_ties != 0 and value == o.bounds[query] and label > o.bound_labels[query]
-        if label != i + o.diagonal and not loses_tie:
+        if label != row_at(o.x_index, i) + o.diagonal and not loses_tie:
             place = next_place(o.pair_count)
             if place < o.capacity:
                 o.out_i[place] = query

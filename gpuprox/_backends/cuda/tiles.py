@@ -143,3 +143,19 @@ def kernel_of(measure_tile: Any, writer: TileWriter, tile: Tile, store: Store, s
 def plain_kernel(program: Program, tile: Tile, store: Store, compensates: bool) -> Kernel:
     writer = TileWriter(program, compensates)
     return kernel_of(tile_measurer(writer, tile, store), writer, tile, store, tile.shared_bytes)
+
+
+@lru_cache(maxsize=KEPT_KERNELS)
+def listed_kernel(program: Program, tile: Tile, store: Store, compensates: bool) -> Kernel:
+    """The first axis of its grid goes along a list of pairs of leaves, and the others over the tiles of one pair."""
+    writer = TileWriter(program, compensates)
+    measure_tile = tile_measurer(writer, tile, store)
+
+    def kernel(o: Any) -> None:
+        leaves = o.tiles + 2 * np.int64(jit.blockIdx.x)
+        top = leaves[0] * tuning.LEAF_ROWS + np.int64(jit.blockIdx.y) * tile.x.rows
+        left = leaves[1] * tuning.LEAF_ROWS + np.int64(jit.blockIdx.z) * tile.y.rows
+        measure_tile(o, np.int64(0), top, left)
+
+    source = source_of(kernel, [ArgumentsType(fields_of(program))], writer.source(), (tile.threads, tile.blocks))
+    return Kernel(source, tile.x.rows, tile.y.rows, tile.threads, tile.shared_bytes)

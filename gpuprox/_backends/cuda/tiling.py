@@ -128,6 +128,13 @@ def plain_tile(program: Program, n: int, m: int, batches: int, multiprocessors: 
     return _square_tile(program, Side(_THREADS_ACROSS, min(cells, 4)))
 
 
+def leaf_tile(program: Program) -> Tile:
+    """It covers a leaf of a tree, or an equal part of one, on each side."""
+    return _square_tile(
+        program, Side(_THREADS_ACROSS, min(_largest_side(program), tuning.LEAF_ROWS // _THREADS_ACROSS))
+    )
+
+
 def paired_tile(program: Program) -> Tile:
     side = Side(_PAIRED_THREADS, 1)
     return Tile(side, side, program.storage_dtype, _columns(program, _STREAMING_STEP_BYTES), is_paired=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from gpuprox._backends.base import GPU_TUNING, Tuning
+from gpuprox._backends.base import GPU_TUNING, TreeTuning, Tuning
 
 # Tiles.
 MAX_THIN_ROWS = 16  # with so few rows on one side, a square tile would spend its time on rows that are not there
@@ -24,6 +24,10 @@ LISTED_PER_NEIGHBOUR = 2 * ROUND_GROWTH  # the room in a round's list: twice wha
 BYTES_PER_LISTED_PAIR = 40  # with its link in a chain
 MAX_SELECTED = 1024  # the longest list that fits in shared memory with as many new pairs beside it
 
+# Trees.
+LEAF_ROWS = 64  # a pair of leaves is one tile of middle size
+OPEN_NODES_PER_LEAF = 16  # of queries, at one level of the tree. A few times what narrow rows need
+
 # Sparse rows.
 MIN_INDEXED_QUERIES = 4  # that pay for an inverted index, which takes about as long to build as a few rows to merge
 
@@ -41,6 +45,15 @@ _WIDEST_BYTE_ROWS = 2**15  # beyond which sums of products of bytes could overfl
 def tuning_of(capability: int) -> Tuning:
     tuning = GPU_TUNING._replace(
         bytes_per_neighbour=LISTED_PER_NEIGHBOUR * BYTES_PER_LISTED_PAIR,
+        trees=TreeTuning(
+            leaf_rows=LEAF_ROWS,
+            subtree_rows=2**62,
+            min_ordered_queries=0,
+            min_terms=4e11,  # the plain kernel does this in the time of the few hundred launches of a tree
+            build_terms=4e11,
+            build_terms_per_row=2e5,
+            pair_cost=32,  # a whole leaf of queries visits what any of them must
+        ),
         fuses_elementwise=True,
         has_float32_column_products=True,
         ranks_by_table=True,
