@@ -61,6 +61,7 @@ class Step(NamedTuple):
     capacity: Any = 0  # of the list of pairs
     tree: Any = 0  # its table of levels
     tree_top: Any = 0  # the number of its last level
+    queries_are_rows: Any = 0  # whether they are those of the tree, in its order
 
 
 class Scratch(NamedTuple):

@@ -20,7 +20,8 @@ from gpuprox._ranges import blocks_of
 NO_INDEX = np.iinfo(np.int64).max  # of an empty place. With the distance inf, any neighbour comes before it
 
 _LANES = 16
-_MAX_RANKED = 64  # the longest list that is sorted by comparing all its pairs, which needs no branch
+_MAX_RANKED = 128  # the longest list that is sorted by comparing all its pairs
+_RANKED_AT_ONCE = 2 * _LANES
 _MAX_WAITING = 64  # parts of a list. The shorter is sorted first, so they are at most the bits of its length
 _PAIRS_PER_CALL = 2**20  # so that Ctrl-C is seen
 _WORK_PER_COMPARISON = 15  # in vector instructions
@@ -49,10 +50,22 @@ class Entries(NamedTuple):
         return Entries(self.distances + start, self.indices + start, stop - start)
 
     def sort(self, target: Target) -> None:
-        """Empty places come last, and get the distance NaN."""
+        """No place may be empty."""
         code = self.size.code
         function = code.pointer(code.index(_list_sorter(self.distances.kind, target).address), "i64")
         code.call(function, "void", 0, *self)
+
+    def sort_with_empty_last(self, target: Target) -> None:
+        """An empty place gets the distance NaN."""
+        code = self.size.code
+        filled = Variable(code.index(0))
+        for place in code.range(0, self.size):
+            entry = self.get(place)
+            self.set(filled.get(), entry)
+            filled.set(filled.get() + (entry[1] != NO_INDEX).to("i64"))
+        for place in code.range(filled.get(), self.size):
+            self.set(place, (code.constant(self.distances.kind, math.nan), code.index(NO_INDEX)))
+        self._replace(size=filled.get()).sort(target)
 
 
 def _partition(entries: Entries, pivot: Entry) -> Value:
@@ -66,21 +79,47 @@ def _partition(entries: Entries, pivot: Entry) -> Value:
     return count.get()
 
 
-def _sort_by_ranks(entries: Entries) -> None:
-    """An entry's place is the number of those before it."""
+def _rough_keys(distances: Value, places: Value) -> Value:
+    """Distinct integers in about the order of the distances: their leading bits, and then their places."""
+    bits = distances.to("float").view()
+    return ((bits ^ ((bits >> 31) & (2**31 - 1))) & -_MAX_RANKED) | places
+
+
+def _sort_roughly(entries: Entries) -> None:
+    """An entry's place is the number of keys below its own, which takes no branch."""
     code, size = entries.size.code, entries.size
     copy = Entries(code.array(entries.distances.kind, _MAX_RANKED), code.array("i64", _MAX_RANKED), size)
-    ranks = code.array("i32", _MAX_RANKED)
+    keys = code.array("i32", _MAX_RANKED)
     for start in code.range(0, size, _LANES):
         mask = code.first_lanes(size - start, _LANES)
         some = (entries.distances + start).load(_LANES, mask), (entries.indices + start).load(_LANES, mask)
-        rank = Variable(code.constant("i32", 0, _LANES))
-        for other in code.range(0, size):
-            rank.set(rank.get() + is_before(entries.get(other), some).to("i32"))
         copy.set(start, some)
-        ranks[start] = rank.get()
-    for place in code.range(0, size):
-        entries.set(ranks[place].to("i64"), copy.get(place))
+        keys[start] = _rough_keys(some[0], code.vector("i32", range(_LANES)) + start.to("i32"))
+    for start in code.range(0, size, _RANKED_AT_ONCE):
+        some_keys = (keys + start).load(_RANKED_AT_ONCE)
+        ranks = Variable(some_keys.like(0))
+        for other in code.range(0, size):
+            ranks.set((keys[other] < some_keys).select(ranks.get() + 1, ranks.get()))
+        stored_ranks = Variable(ranks.get()).place
+        for lane in code.range(0, (size - start).at_most(_RANKED_AT_ONCE)):
+            entries.set(stored_ranks[lane].to("i64"), copy.get(start + lane))
+
+
+def _move_down(entries: Entries, start: Value) -> None:
+    """Insert an entry among the sorted ones before it."""
+    entry, place = entries.get(start), Variable(start)
+    with start.code.repeat(lambda: (place.get() > 0) & is_before(entry, entries.get((place.get() - 1).at_least(0)))):
+        entries.set(place.get(), entries.get(place.get() - 1))
+        place.set(place.get() - 1)
+    entries.set(place.get(), entry)
+
+
+def _sort_short(entries: Entries) -> None:
+    _sort_roughly(entries)
+    code = entries.size.code
+    for place in code.range(1, entries.size):
+        with code.when(entries.distances[place] <= entries.distances[place - 1], rare=True):
+            _move_down(entries, place)
 
 
 def _quicksort(entries: Entries) -> None:
@@ -95,7 +134,7 @@ def _quicksort(entries: Entries) -> None:
         start, stop = starts[top], stops[top]
         part = entries.part(start, stop)
         with code.when(part.size <= _MAX_RANKED):
-            _sort_by_ranks(part)
+            _sort_short(part)
             waiting.set(top)
         with code.when(part.size > _MAX_RANKED):
             random.set((random.get() * 48271 + 1) & (2**31 - 1))
@@ -110,16 +149,7 @@ def _quicksort(entries: Entries) -> None:
 def _list_sorter(float_type: str, target: Target) -> Compiled:
     code = Code([float_type, "i64"], 1)
     distances, indices = code.pointers
-    entries = Entries(distances, indices, code.integers[0])
-    empty = code.constant(float_type, math.inf), code.index(NO_INDEX)
-    filled = Variable(code.index(0))
-    for place in code.range(0, entries.size):
-        entry = entries.get(place)
-        entries.set(filled.get(), entry)
-        filled.set(filled.get() + (entry[1] != empty[1]).to("i64"))
-    for place in code.range(filled.get(), entries.size):
-        entries.set(place, (empty[0].like(math.nan), empty[1]))
-    _quicksort(entries._replace(size=filled.get()))
+    _quicksort(Entries(distances, indices, code.integers[0]))
     return Compiled(code, target)
 
 
@@ -128,7 +158,7 @@ def _row_sorter(float_type: str, target: Target) -> Compiled:
     code = Code([float_type, "i64", "i64"], 2)
     distances, indices, starts = code.pointers
     for row in code.range(*code.integers):
-        Entries(distances, indices, row).part(starts[row], starts[row + 1]).sort(target)
+        Entries(distances, indices, row).part(starts[row], starts[row + 1]).sort_with_empty_last(target)
     return Compiled(code, target)
 
 

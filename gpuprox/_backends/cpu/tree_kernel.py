@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
@@ -14,14 +14,13 @@ from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Tota
 from gpuprox._backends.cpu.rows import Panel, Row
 from gpuprox._backends.cpu.sorting import Entry, is_before
 from gpuprox._backends.cpu.target import Compiled, Target
-from gpuprox._backends.cpu.tree_sinks import AllWithin, InHeap, InRegisters, QuerySink
+from gpuprox._backends.cpu.tree_sinks import QuerySink, SinkMaker, sink_maker
 from gpuprox._backends.tree import FAN_OUT
 from gpuprox._compiler.graph import Node, walk
 from gpuprox._compiler.program import Program
 
 _MAX_LEVELS = 8  # enough for 32-bit indices
 _MAX_UNROLLED_WIDTH = 8
-_MAX_LIST_VECTORS = 8  # a longer list is quicker as a heap
 _QUERIES_AHEAD = 8  # whose rows are fetched, since they lie anywhere in x
 
 
@@ -120,31 +119,43 @@ class _Descent:
         least = self.code.call(f"llvm.vector.reduce.smin.{keys.suffix}", "i32", 0, keys)
         return (least & (FAN_OUT - 1)).to("i64")
 
-    def write(self) -> None:
-        """Depth first. Each level keeps the bounds of its group of boxes, with NaN for those that were entered."""
-        code, top = self.code, self.kernel.step.tree_top
+    def write(self, place: Value) -> None:
+        """Depth first. Each level keeps the bounds of its group of boxes, with NaN for those that were entered.
+
+        If the queries are the tree's own rows, each starts beside its own leaf, and tests higher boxes on its way up.
+        """
+        code, step = self.code, self.kernel.step
+        top, lanes = step.tree_top, code.vector("i32", range(FAN_OUT))
         kept_bounds = code.array(self.layout.result_type, (_MAX_LEVELS + 1) * FAN_OUT)
-        level, group = Variable(top), Variable(code.index(0))
+        starts_at_leaf = step.queries_are_rows != 0
+        level = Variable(starts_at_leaf.select(1, top))
+        group = Variable(starts_at_leaf.select(place // FAN_OUT**2, 0))
+        highest_tested, lane_left = Variable(level.get()), Variable(code.constant("i32", -1))
         with code.repeat(lambda: level.get() <= top):
-            kept_bounds[level.get() * FAN_OUT] = self._bounds(self._level(level.get()), group.get())
-            went_down = Variable(code.constant("i1", False))
-            with code.repeat(lambda: ~went_down.get() & (level.get() <= top)):
+            bounds = self._bounds(self._level(level.get()), group.get())
+            kept_bounds[level.get() * FAN_OUT] = (lanes == lane_left.get()).select(math.nan, bounds)
+            is_tested = Variable(code.constant("i1", True))
+            with code.repeat(is_tested.get):
                 here, kept = level.get(), kept_bounds + level.get() * FAN_OUT
                 boxes: Entry = kept.load(FAN_OUT), self._first_indices(self._level(here), group.get())
                 is_open = is_before(boxes, self.sink.worst())
                 with code.when(is_open.any()):
                     lane = self._next_lane(boxes[0], is_open)
-                    kept.store((code.vector("i32", range(FAN_OUT)) == lane.to("i32")).select(math.nan, boxes[0]))
+                    kept.store((lanes == lane.to("i32")).select(math.nan, boxes[0]))
                     child = group.get() * FAN_OUT + lane
                     with code.when(here == 1):
                         self._visit_leaf(child)
                     with code.when(here != 1):
                         level.set(here - 1)
                         group.set(child)
-                        went_down.set(code.constant("i1", True))
+                        lane_left.set(code.constant("i32", -1))
+                        is_tested.set(code.constant("i1", False))
                 with code.when(~is_open.any()):
                     level.set(here + 1)
+                    lane_left.set((group.get() & (FAN_OUT - 1)).to("i32"))
                     group.set(group.get() // FAN_OUT)
+                    is_tested.set(here < highest_tested.get())
+                    highest_tested.set(highest_tested.get().at_least(here + 1))
         self.sink.finish()
 
 
@@ -159,10 +170,7 @@ def _fetch_ahead(kernel: KernelBuilder, batch: Batch, place: Value) -> None:
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
-def _compiled(program: Program, list_vectors: int | None, width: int | None, target: Target) -> Compiled:
-    sink_for: Callable[[KernelBuilder, Value], QuerySink] = AllWithin
-    if list_vectors is not None:
-        sink_for = partial(InRegisters, vectors=list_vectors) if list_vectors else InHeap
+def _compiled(program: Program, sink_for: SinkMaker, width: int | None, target: Target) -> Compiled:
     kernel = KernelBuilder(program, Layout, target)
     for batch in kernel.batches():
         layout = Layout(kernel.code, program, FAN_OUT, batch.layout.operands)
@@ -171,14 +179,10 @@ def _compiled(program: Program, list_vectors: int | None, width: int | None, tar
         for place in kernel.code.range(kernel.step.x_start, kernel.step.x_stop):
             _fetch_ahead(kernel, batch, place)
             i = kernel.integers(kernel.job.x_index)[place]
-            _Descent(kernel, batch, layout, i, sink_for(kernel, i)).write()
+            _Descent(kernel, batch, layout, i, sink_for(kernel, i)).write(place)
     return kernel.compile()
 
 
 def descent_kernel(program: Program, k: int | None, width: int, target: Target) -> Compiled:
     """For the k nearest or, with no k, for all the pairs that are wanted."""
-    list_vectors = None
-    if k is not None:
-        list_vectors = 1 << ((k - 1) // FAN_OUT).bit_length()
-        list_vectors *= list_vectors <= _MAX_LIST_VECTORS
-    return _compiled(program, list_vectors, width if width <= _MAX_UNROLLED_WIDTH else None, target)
+    return _compiled(program, sink_maker(k), width if width <= _MAX_UNROLLED_WIDTH else None, target)

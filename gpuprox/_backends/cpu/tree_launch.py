@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.cpu import threads
 from gpuprox._backends.cpu.arguments import Step, address
+from gpuprox._backends.cpu.kernels import KEPT_KERNELS
 from gpuprox._backends.cpu.launch import Launch
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
 from gpuprox._backends.cpu.tree_kernel import descent_kernel
 from gpuprox._backends.job import Job
 from gpuprox._backends.tree import FAN_OUT, Descent, NearestInTree, Tree, WithinInTree, filled_up
+from gpuprox._compiler.graph import Node
+from gpuprox._compiler.program import Program
 from gpuprox._ranges import blocks_of
 
-_LEAST_QUERY_WORK = 4000  # in vector instructions that would take as long
+_LEAST_QUERY_WORK = 8000  # in vector instructions that would take as long
 _WORST_CASE_STEPS = 4  # that a step may take as long as, if its queries must visit every leaf
 
 
@@ -31,6 +35,7 @@ class PanelTree:
         for low, high, first in tree.levels:
             is_spread = np.any(low[:, :width] != high[:, :width], axis=1, keepdims=True)
             self._add_level(filled_up(np, np.concat([low, high, is_spread], axis=1), FAN_OUT), first)
+        self.order = tree.order
         self.top = len(tree.levels)
         self.table = np.array(self._table)
 
@@ -43,9 +48,14 @@ class PanelTree:
         self._table += [address(panels), address(padded), len(first_indices)]
 
 
+@lru_cache(maxsize=KEPT_KERNELS)
+def _with_bound(program: Program, bound: Node) -> Program:
+    return program.with_outputs(program.outputs[0], bound)
+
+
 class TreeLaunch(Launch):
     def __init__(self, job: Job, descent: Descent, k: int | None) -> None:
-        program = job.program.with_outputs(job.program.outputs[0], descent.bound)
+        program = _with_bound(job.program, descent.bound)
         super().__init__(job._replace(program=program, x_index=descent.queries))
         self.kernel = descent_kernel(program, k, self.width, self.target)
         self.descent = descent
@@ -53,6 +63,7 @@ class TreeLaunch(Launch):
     def descend(self, **fields: int) -> None:
         tree = self.descent.tree
         fields |= {"tree": address(tree.table), "tree_top": tree.top, "bounds": address(self.descent.max_values)}
+        fields["queries_are_rows"] = self.descent.queries is tree.order
         even_share = step_work(self.n * _LEAST_QUERY_WORK, threads.thread_count(self.job.limits)) / _LEAST_QUERY_WORK
         step_queries = min(even_share, _WORST_CASE_STEPS * MAX_STEP_WORK / (self.m * self.pair_work))
         self.run([[Step(0, 1, *queries, 0, self.m, **fields)] for queries in blocks_of(self.n, step_queries)])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol
 
 from gpuprox._backends.cpu.builder import KernelBuilder
@@ -107,7 +108,7 @@ class InHeap(QuerySink):
             self.heap.offer((distance, index.to("i64")))
 
     def finish(self) -> None:
-        self.heap.sort(self.kernel.target)
+        self.heap.sort_with_empty_last(self.kernel.target)
 
 
 class AllWithin(QuerySink):
@@ -142,3 +143,15 @@ class AllWithin(QuerySink):
             self.count_or_start[0] = self.count.get()
         with self.kernel.code.when(~self.only_counts):
             self._listed().sort(self.kernel.target)
+
+
+SinkMaker = Callable[[KernelBuilder, Value], QuerySink]
+# By the longest list that each holds. A longer one is quicker as a heap.
+_IN_REGISTERS = {vectors * FAN_OUT: partial(InRegisters, vectors=vectors) for vectors in (1, 2, 4, 8)}
+
+
+def sink_maker(k: int | None) -> SinkMaker:
+    """For the k nearest or, with no k, for all the pairs that are wanted."""
+    if k is None:
+        return AllWithin
+    return next((maker for most, maker in _IN_REGISTERS.items() if k <= most), InHeap)
