@@ -106,8 +106,8 @@ def test_other_measures_and_widths(descents, name, width, options, rng):
 
 
 @pytest.mark.parametrize("k", [1, 16, 17, 100, 129, 599])
-def test_each_kind_of_list_at_each_vector_width(on_cpu, descents, k, rng):
-    check_searches(on_cpu, descents, points(rng, "grid", 600, 3).astype("float32"), None, "cityblock", k=k)
+def test_each_kind_of_list_at_each_vector_width(on_cpu, descents, k, real, rng):
+    check_searches(on_cpu, descents, points(rng, "grid", 600, 3).astype(real), None, "cityblock", k=k)
 
 
 @pytest.mark.parametrize("count", [2, 15, 16, 17, 256, 257, 4097])

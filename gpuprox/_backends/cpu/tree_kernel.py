@@ -21,7 +21,9 @@ from gpuprox._compiler.program import Program
 
 _MAX_LEVELS = 8  # enough for 32-bit indices
 _MAX_UNROLLED_WIDTH = 8
-_QUERIES_AHEAD = 8  # whose rows are fetched, since they lie anywhere in x
+# A query's row and its list lie anywhere in their arrays, so they are fetched ahead.
+_QUERIES_AHEAD, _FETCHED_ENTRIES = 8, 16
+_LINE_BITS = 512
 
 
 class Level(NamedTuple):
@@ -160,13 +162,17 @@ class _Descent:
 
 
 def _fetch_ahead(kernel: KernelBuilder, batch: Batch, place: Value) -> None:
-    step = kernel.step
-    i = kernel.integers(kernel.job.x_index)[(place + _QUERIES_AHEAD).at_most(step.x_stop - 1)]
-    for start in (*batch.x.row(i), kernel.results(step.bounds) + i):
-        start.prefetch()
+    step, queries = kernel.step, kernel.integers(kernel.job.x_index)
+    later, soon = (queries[(place + ahead).at_most(step.x_stop - 1)] for ahead in (_QUERIES_AHEAD, _QUERIES_AHEAD // 2))
+    starts = kernel.integers(step.out_i)
+    for address in (*batch.x.row(later), kernel.results(step.bounds) + later, starts + later):
+        address.prefetch()
+    first = Variable(soon * step.k)
+    with kernel.code.when(starts.is_given):
+        first.set(starts[soon])
     for lists in kernel.results(step.out), kernel.integers(step.out_j):
-        (lists + i * step.k).prefetch()
-        (lists + ((i + 1) * step.k - 1)).prefetch()
+        for entry in range(0, _FETCHED_ENTRIES + 1, _LINE_BITS // BITS[lists.kind]):
+            (lists + (first.get() + entry)).prefetch()
 
 
 @lru_cache(maxsize=KEPT_KERNELS)

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from gpuprox._backends.cpu.builder import KernelBuilder
 from gpuprox._backends.cpu.heaps import Heap
-from gpuprox._backends.cpu.ir import Value, Variable
+from gpuprox._backends.cpu.ir import BITS, Value, Variable
 from gpuprox._backends.cpu.sorting import NO_INDEX, Entries, Entry, is_before
+from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.tree import FAN_OUT
 
 LAST_INDEX = 2**31 - 1  # a tree holds 32-bit indices, and any of them comes before this
@@ -43,6 +44,22 @@ def _each(entries: Entry, mask: Value) -> Iterator[Entry]:
     distances, indices = (Variable(vector).place for vector in entries)
     for lane in mask.code.true_lanes(mask):
         yield distances[lane], indices[lane]
+
+
+def _compressed(vector: Value, mask: Value, target: Target) -> Value:
+    """The lanes that are true, moved to the front. The others hold anything."""
+    code = vector.code
+    if not target.has("avx512f"):
+        source, front, count = Variable(vector).place, Variable(vector), Variable(code.index(0))
+        for lane in code.true_lanes(mask):
+            front.place[count.get()] = source[lane]
+            count.set(count.get() + 1)
+        return front.get()
+    if BITS[vector.kind] == 64:  # as two halves, which each fit in one register
+        bits = vector.view()
+        low, high = (_compressed(half.to("i32"), mask, target).to("i64") for half in (bits, bits >> 32))
+        return ((high << 32) | (low & (2**32 - 1))).view(vector.kind)
+    return code.call(f"llvm.x86.avx512.mask.compress.{vector.suffix}", vector.kind, FAN_OUT, vector, vector, mask)
 
 
 class InRegisters(QuerySink):
@@ -131,12 +148,12 @@ class AllWithin(QuerySink):
 
     def add(self, entries: Entry, is_wanted: Value) -> None:
         code, listed = self.kernel.code, self._listed()
+        added = is_wanted.bitmask().call("ctpop")
         with code.when(~self.only_counts):
-            place = Variable(listed.size)
-            for distance, index in _each(entries, is_wanted):
-                listed.set(place.get(), (distance, index.to("i64")))
-                place.set(place.get() + 1)
-        self.count.set(listed.size + is_wanted.bitmask().call("ctpop"))
+            distances, indices = (_compressed(vector, is_wanted, self.kernel.target) for vector in entries)
+            (listed.distances + listed.size).store(distances, code.first_lanes(added, FAN_OUT))
+            (listed.indices + listed.size).store(indices.to("i64"), code.first_lanes(added, FAN_OUT))
+        self.count.set(listed.size + added)
 
     def finish(self) -> None:
         with self.kernel.code.when(self.only_counts):
