@@ -34,6 +34,8 @@ class TreeTuning(NamedTuple):
     build_terms: float
     """The terms that take as long as building any tree."""
     build_terms_per_row: float
+    entry_terms: float
+    """Of each row that enters a query's list in a scan. A tree finds the nearest first, and so has few of these."""
     pair_cost: float
     """Of a pair in a leaf that a query must visit, as a multiple of a pair in the plain kernel."""
 

@@ -21,7 +21,8 @@ from gpuprox._types import Array, Namespace
 
 _MIN_ROWS = 512
 _MAX_ROWS = 2**31 - 1  # for 32-bit indices
-_NARROW = 4  # columns, in which a tree prunes well whatever the data
+_NARROW = 4  # columns, in which a tree prunes well whatever the data. So it does in more, if the rows are many
+_LEAST_NEIGHBOURS = 10  # fewer do not let a query visit many fewer leaves
 _MAX_WIDTH = 1024
 _KEPT_QUERIES = 2**16  # that a kept reference is taken to serve
 _BUILD_COST_PER_COLUMN = 1 / 16  # of a row's own
@@ -179,8 +180,11 @@ class _Planner:
             return False
         row_cost = self.tuning.build_terms_per_row * (1 + job.x.width * _BUILD_COST_PER_COLUMN) / pair_terms
         build_cost = row_cost + self.tuning.build_terms / (pair_terms * job.y.count)
-        saving = queries * scan_cost - build_cost
-        if saving <= 0 or job.x.width <= _NARROW:
+        entering_share = k * math.log(1 + job.y.count / max(1, k)) / job.y.count  # of a scan's pairs, into a list
+        saving = queries * (scan_cost + entering_share * self.tuning.entry_terms / pair_terms) - build_cost
+        rows_per_corner = job.y.count / 2.0 ** min(job.x.width, 64)
+        is_narrow = job.x.width <= _NARROW or rows_per_corner >= self.tuning.pair_cost * max(k, _LEAST_NEIGHBOURS)
+        if saving <= 0 or is_narrow:
             return saving > 0
         affordable_rows = int(_MAX_TRIAL_COST * queries * scan_cost * job.y.count / row_cost) - _TRIAL_COST_IN_ROWS
         if affordable_rows < _TRIAL_SIZES.start:
