@@ -12,7 +12,7 @@ from test_trees import descents, places, points  # noqa: F401
 
 import gpuprox as gp
 from gpuprox._pairwise import labels as label_filters
-from gpuprox._pairwise import screening
+from gpuprox._pairwise import pruning, screening
 
 FILTERS = [("same",), ("different",), ("same", "different")]
 
@@ -92,6 +92,15 @@ def test_screened_on_a_gpu(gpu, gpu_tuning, spy, name, rng):
     x, y = (rng.normal(size=(n, 12)).astype("float32") for n in (48, 4100))
     check_filtered(gpu, rng, ("different",), x, y, name, k=2)
     assert 0 < len(surviving_shares(rounds)) == len(rounds)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "jaccard"])
+def test_a_search_for_each_of_a_few_labels(fused, monkeypatch, spy, name, rng):
+    monkeypatch.setattr(pruning, "_LABELS_SHARE", 1e12)
+    searches, rows = spy(pruning, "_nearest_by_label"), rng.integers(0, 2, (60, 5)).astype("float32")
+    check_filtered(fused, rng, ("same", "different"), rows, None, name, k=15)
+    check_filtered(fused, rng, ("same",), rows[:9], rows[:12], name, levels=9)
+    assert len(searches) == 2
 
 
 def test_blocks_batches_and_dask(rng, tmp_path):

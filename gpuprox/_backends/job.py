@@ -58,6 +58,10 @@ class Rows(NamedTuple):
         rows = slice(start, min(stop, self.count))
         return Rows(*(None if array is None else array[..., rows, :] for array in self))
 
+    def take(self, index: Array) -> Rows:
+        """For dense rows of NumPy and CuPy."""
+        return Rows(*(None if array is None else array.take(index, axis=-2) for array in self))
+
     def contiguous(self, xp: Namespace) -> Rows:
         """For NumPy and CuPy. A block of rows with batch axes is not contiguous."""
         return Rows(*(None if array is None else xp.ascontiguousarray(array) for array in self))

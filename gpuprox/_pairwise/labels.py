@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from functools import lru_cache, reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.graph import Node
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.trace import Symbol, Symbolic, leaf
-from gpuprox._types import Array, dtype_name
+from gpuprox._types import Array, Namespace, dtype_name
 
 _DIGIT_BASE = 2**24  # float32 holds all whole numbers up to this
 
@@ -52,6 +53,14 @@ def with_stats(backend: Backend, rows: Rows, stats: Array) -> Rows:
     if rows.stats is not None:
         stats = xp.concat([rows.stats, stats], axis=-1)
     return rows._replace(stats=backend.contiguous(stats, dtype_name(stats)))
+
+
+def rows_of_each_label(xp: Namespace, labels: Array, count: int) -> list[Array]:
+    """In order, for each of the codes below `count`."""
+    codes = xp.minimum(labels, count).astype(np.min_scalar_type(count))  # short keys sort quickly
+    stops = xp.cumsum(xp.bincount(codes, minlength=count)).tolist()
+    order = xp.argsort(codes, stable=True)
+    return [order[start:stop] for start, stop in pairwise([0, *stops[:count]])]
 
 
 class LabelFilter:

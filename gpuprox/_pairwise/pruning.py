@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 
-from gpuprox._backends.job import Rows
 from gpuprox._backends.tree import NearestInTree, WithinInTree
 from gpuprox._compiler.reductions import Nearest, PairCounter, Pairs, Within
 from gpuprox._pairwise import bit_counts, prefix_filter, screening, tree_search
-from gpuprox._pairwise.index import Index
+from gpuprox._pairwise.labels import rows_of_each_label
 from gpuprox._pairwise.search_job import SearchJob
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
 Lists = tuple[Array, Array]  # as `TopK.result` gives them
+
+_LABELS_SHARE = 1 / 4  # of the work, that may go on starting a search for each label
 
 # For a large k, a sample of y gives each query a radius that almost surely holds k rows.
 _SAMPLE_STEP = 16
@@ -34,6 +35,8 @@ def nearest(search: SearchJob, k: int) -> Lists:
         for pairs in candidates:
             best.add(pairs)
         return best.result()
+    if _has_few_labels(search):
+        return _nearest_by_label(search, k)
 
     neighbour_bytes = backend.tuning.bytes_per_neighbour
     if screening.is_quicker(search, k) or _should_guess_radii(search, k):
@@ -45,6 +48,35 @@ def nearest(search: SearchJob, k: int) -> Lists:
     blocks = blocks_of(job.x.count, allowed / row_bytes)
     distances, indices = zip(*(_nearest_at_once(search.block(block), k) for block in blocks))
     return backend.xp.concat(distances, axis=-2), backend.xp.concat(indices, axis=-2)
+
+
+def _has_few_labels(search: SearchJob) -> bool:
+    """Whether starting a search for each label of `same` costs little beside the scan that it saves."""
+    job, tuning = search.job, search.backend.tuning.trees
+    if not tuning or len(search.labels.same) != 1 or job.batch_shape or job.x.is_sparse:
+        return False
+    most_labels = _LABELS_SHARE * job.x.count * job.y.count * job.x.width / tuning.build_terms
+    if most_labels < 2 or (job.diagonal is not None and job.x is not job.y):
+        return False
+    return float(job.x.stats[:, search.labels.same[0]].max()) < most_labels
+
+
+def _nearest_by_label(search: SearchJob, k: int) -> Lists:
+    job, xp = search.job, search.backend.xp
+    distances = xp.full((job.x.count, k), math.nan, dtype=job.program.result_dtype)
+    indices = xp.zeros(distances.shape, dtype="int64")
+    x_labels, y_labels = (rows.stats[:, search.labels.same[0]] for rows in (job.x, job.y))
+    label_count = 1 + int(x_labels.max())
+    x_groups = rows_of_each_label(xp, x_labels, label_count)
+    y_groups = x_groups if job.x is job.y else rows_of_each_label(xp, y_labels, label_count)
+    for queries, rows in zip(x_groups, y_groups):
+        if len(queries) and len(rows):
+            x = job.x.take(queries)
+            of_label = job.unreported()._replace(x=x, y=x if rows is queries else job.y.take(rows))
+            found, places = nearest(search.on(of_label)._replace(labels=search.labels._replace(same=())), k)
+            distances[queries], indices[queries] = found, rows[places.clip(0, len(rows) - 1)]
+        job.limits.report(len(queries) * job.y.count)
+    return distances, indices
 
 
 def _nearest_at_once(search: SearchJob, k: int) -> Lists:
@@ -73,11 +105,10 @@ def _should_guess_radii(search: SearchJob, k: int) -> bool:
 def _guessed_radii(search: SearchJob, k: int) -> Array:
     job = search.job
     sampled = screening.spread_rows(search.backend, job.y.count, _SAMPLE_STEP)
-    sample = Rows(*(None if array is None else array[sampled] for array in job.y))
-    of_sample = job.unreported()._replace(y=sample, diagonal=None, is_symmetric=False)
+    of_sample = job.unreported()._replace(y=job.y.take(sampled), diagonal=None, is_symmetric=False)
     expected = k / _SAMPLE_STEP + (job.diagonal is not None)
     rank = math.ceil(expected + _SAFETY * math.sqrt(expected) + 2)
-    distances, _ = _nearest_at_once(search._replace(job=of_sample, built=Index(search.backend, is_kept=False)), rank)
+    distances, _ = _nearest_at_once(search.on(of_sample), rank)
     return search.backend.xp.nan_to_num(distances[:, -1], nan=math.inf, posinf=math.inf, neginf=-math.inf)
 
 

@@ -38,6 +38,11 @@ class SearchJob(NamedTuple):
     def block(self, x_block: Block) -> SearchJob:
         return self._replace(job=self.job.block(x_block))
 
+    def on(self, job: Job) -> SearchJob:
+        """The same search on other rows, of which nothing has been built."""
+        built = Index(self.backend, is_kept=False)
+        return self._replace(job=job, built=built, built_trees=built, query_count=job.x.count)
+
     def measured(self, i: Array, j: Array) -> Pairs:
         """Some pairs with their values. In a self-join, a row's pair with itself has NaN."""
         job = self.job
