@@ -10,7 +10,7 @@ from test_large import mapped
 
 import gpuprox as gp
 from gpuprox._calls import call_of
-from gpuprox._compiler.reductions import Fold
+from gpuprox._compiler.folds import Fold
 
 MEAN = Fold(
     init=(0.0, 0.0),

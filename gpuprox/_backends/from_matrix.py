@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
-from gpuprox._compiler.reductions import Fold, Matrix, Pairs, State, Within
+from gpuprox._compiler.folds import Fold, State
+from gpuprox._compiler.reductions import Matrix, Pairs, Within
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import blocks_or_empty
 from gpuprox._types import Array

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._compiler.reductions import Fold
+from gpuprox._compiler.folds import Fold
 from gpuprox._inputs.arrays import is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from gpuprox._backends.base import Backend
-from gpuprox._compiler.reductions import Fold
+from gpuprox._compiler.folds import Fold
 from gpuprox._pairwise.comparison import BlockPair, Collector, Comparison, Part
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, widest_float

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, TreeTuning, Tuning
-from gpuprox._backends.cpu import functions, reductions, sorting, target, threads, tree_launch
+from gpuprox._backends.cpu import folds, functions, reductions, sorting, target, threads, tree_launch
 from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import MAX_PANEL_WIDTH, Launch
 from gpuprox._backends.cpu.sparse import SparseLaunch
@@ -19,10 +19,10 @@ from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.tree import FAN_OUT, NearestInTree, Tree, WithinInTree
+from gpuprox._compiler.folds import Fold
 from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import (
     Condensed,
-    Fold,
     Matrix,
     Nearest,
     Paired,
@@ -114,7 +114,7 @@ class Cpu(Backend):
             case Within():
                 return reductions.within(launch, reduction)
             case Fold():
-                return reductions.fold(launch, reduction)
+                return folds.fold(launch, reduction)
         raise NotImplementedError(f"the CPU backend has no reduction {reduction!r}")
 
     def map_rows(self, job: Job) -> Rows:

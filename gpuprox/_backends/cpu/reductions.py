@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import chain
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from gpuprox._backends.cpu import sinks
 from gpuprox._backends.cpu.arguments import Step, address
 from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import Launch, RunStep, tasks_of
-from gpuprox._compiler.reductions import Fold, Pairs, State, Within
+from gpuprox._compiler.reductions import Pairs, Within
 from gpuprox._inputs.limits import Share
 
 _MIN_MIRRORED_COST = 96  # below this, measuring a pair again is quicker than copying it
@@ -91,16 +90,3 @@ def within(launch: Launch, reduction: Within) -> Pairs:
 
     launch.run(tasks_of(split, bounds=address(reduction.bounds)), perform)
     return Pairs(*map(np.concatenate, zip(*found)))
-
-
-def fold(launch: Launch, reduction: Fold) -> State:
-    sink = sinks.FoldSink(reduction.traced_update(launch.job.program.compute_dtype))
-    split = launch.prepare_all_pairs(sink) if launch.batches * launch.n * launch.m else None
-    states = np.empty((*launch.batch_shape, launch.n, len(reduction.init), launch.pairs_per_cell), launch.dtype)
-    states[...] = np.array(reduction.init)[:, None]
-    if split:
-        # One task takes all the blocks of y in order, so that the threads cannot change a bit.
-        in_order = split._replace(y_groups=[sorted(chain(*split.y_groups))])
-        launch.run(tasks_of(in_order, out=address(states)))
-    with np.errstate(all="ignore"):
-        return reduction.merge_last_axis(np, tuple(np.moveaxis(states, -2, 0)))

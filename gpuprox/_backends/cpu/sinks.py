@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
 from gpuprox._backends.cpu.heaps import Heap
 from gpuprox._backends.cpu.ir import Value
-from gpuprox._backends.cpu.lower import Cell
-from gpuprox._compiler.graph import Node, node
 
 
 @dataclass(frozen=True)
@@ -99,24 +97,3 @@ class WithinSink(Sink):
                     kernel.integers(step.out_i)[place] = _flat_row(kernel, batch, i)
                     kernel.integers(step.out_j)[place] = y_row
                     kernel.results(step.out)[place] = values[lane]
-
-
-@dataclass(frozen=True)
-class FoldSink(Sink):
-    """`out` has the shape (rows of x, parts of the state, lanes): each lane folds its own rows of y."""
-
-    update: tuple[Node, ...]
-
-    def store(self, kernel: KernelBuilder, batch: Batch, i: Value, j: Value, j_stop: Value, values: Value) -> None:
-        code, lanes, parts = kernel.code, values.lanes, len(self.update)
-        places = [
-            kernel.floats(kernel.step.out) + (_flat_row(kernel, batch, i) * parts + k) * lanes for k in range(parts)
-        ]
-        state = [place.load(lanes) for place in places]
-        known = {node("state", value=k): part for k, part in enumerate(state)}
-        cell = Cell(None, None, known | {node("distance"): values.to(kernel.compute_type)})
-        skipped_lane = i + kernel.job.diagonal - j
-        is_skipped = code.first_lanes(skipped_lane + 1, lanes) & ~code.first_lanes(skipped_lane, lanes)
-        counts = code.first_lanes(j_stop - j, lanes) & ~is_skipped
-        for place, before, after in zip(places, state, self.update):
-            place.store(counts.select(batch.layout.value(after, cell), before))

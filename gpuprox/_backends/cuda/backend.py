@@ -20,7 +20,8 @@ from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.tree import NearestInTree, WithinInTree
-from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, SumOverY, Within
+from gpuprox._compiler.folds import Fold
+from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired, Reduction, SumOverY, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
 

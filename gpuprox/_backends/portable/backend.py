@@ -13,7 +13,8 @@ from gpuprox._backends import from_matrix
 from gpuprox._backends.base import GPU_TUNING, HOST_TUNING, Backend, Tuning
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.portable.evaluate import Evaluation, can_evaluate
-from gpuprox._compiler.reductions import Condensed, Fold, Matrix, Nearest, Paired, Reduction, TopK, Within
+from gpuprox._compiler.folds import Fold
+from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired, Reduction, TopK, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._inputs.process import free_host_bytes
 from gpuprox._ranges import Block, blocks_or_empty
