@@ -53,11 +53,15 @@ def _split_log(x: Value) -> tuple[Value, Value]:
 
 
 def _join_exp(n: Value, f: Value) -> Value:
-    """2^n·exp f for a whole n and a small f. Two steps reach both ends of the range."""
+    """2^n·exp f for a whole n and a small f. Two steps reach both ends of the range, or one of AVX-512's."""
     limits = _limits(f)
+    result = _series(f, lambda k: 1 / math.factorial(k), 0.35)
+    if f.lanes * limits.bits == 512:
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if f.kind == 'float' else 'pd'}.512"
+        all_lanes, current_rounding = f"i{f.lanes} -1", "i32 4"
+        return f.code.call(name, f.kind, f.lanes, result, n, result, all_lanes, current_rounding)
     reach = 2 * (limits.maxexp - 2)
     whole = (n > -reach).select(n, -reach).at_most(reach).to("i32").to(f.view().kind)
-    result = _series(f, lambda k: 1 / math.factorial(k), 0.35)
     for half in (whole >> 1, whole - (whole >> 1)):
         result *= ((half + (limits.maxexp - 1)) << limits.nmant).view(f.kind)
     return result
