@@ -27,6 +27,7 @@ HOLDERS = {
     "Arrow": lambda: pa.array(TEXT),
     "dates": lambda: np.array(NUMBERS, "datetime64[D]"),
     "a column": lambda: np.array(NUMBERS, float)[:, None],
+    "small integers": lambda: np.array([3, 0, 3, 2], "uint64"),
     "large integers": lambda: 2**60 + np.array(NUMBERS),
     "Dask": lambda: require("dask.array").from_array(np.array(NUMBERS), 2),
 }
@@ -74,6 +75,7 @@ def test_missing_labels(labels):
         (np.zeros((3, 2)), r"a vector with a label for each row, got shape \(3, 2\)"),
         ("kind", "a vector with a label for each row, got 'kind'"),
         (pd.DataFrame({"a": [1, 2, 3], "b": [1, 2, 3]}), "one column of labels"),
+        ([1, 0.5, 2], "hold labels, but has fractional values"),
         ([1, "a", 2], "of one kind, which can be sorted"),
     ],
 )

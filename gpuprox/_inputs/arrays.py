@@ -146,7 +146,8 @@ def to_host(array: Array) -> np.ndarray:
     if name == "cupy":
         return array.get()
     if name == "torch":
-        return array.detach().cpu().numpy()
+        with sys.modules["torch"]._C._DisableFuncTorch():  # whose transforms would wrap even a constant
+            return array.detach().cpu().numpy()
     if name == "ndonnx":  # which has no DLPack
         return array.unwrap_numpy()
     return np.from_dlpack(array)

@@ -52,6 +52,10 @@ def _checked_column(value: Any, argument: str, rows: Data, allows_missing: bool)
         raise ValueError(
             f"{argument} must have one label for each of the {row_count} rows of {rows.argument}, got {label_count}"
         )
+    if column.holds == "numbers" and column.values.dtype.kind == "f" and (column.values != column.values.round()).any():
+        raise ValueError(
+            f"{argument} must hold labels, but has fractional values: cut them into bins, or pass them as text"
+        )
     check_index_order(rows.row_labels, row_labels_of(value), rows.argument, argument)
     if not (allows_missing or column.is_present.all()):
         missing = np.flatnonzero(~column.is_present)[: MAX_LISTED + 1].tolist()
@@ -101,6 +105,10 @@ def _joined(columns: list[GivenColumn]) -> np.ndarray:
 
 def _sorted_levels(values: np.ndarray, arguments: str) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, and each value's place among them."""
+    if values.dtype.kind in "iu" and len(values) and values.min() >= 0 and values.max() < len(values):
+        indices = values.astype(np.intp, copy=False)  # a table of such numbers is far quicker than a sort
+        is_level = np.bincount(indices) > 0
+        return np.flatnonzero(is_level).astype(values.dtype), (np.cumsum(is_level) - 1)[indices]
     if values.dtype != object:
         return np.unique(values, return_inverse=True)
     try:
