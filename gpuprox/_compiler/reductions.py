@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from gpuprox._types import Array
+from gpuprox._types import Array, Namespace
 
 Result = TypeVar("Result", covariant=True)
 

@@ -61,6 +61,8 @@ class Step(NamedTuple):
     capacity: Any = 0  # of the list of pairs
     tree: Any = 0  # its table of levels
     tree_top: Any = 0  # the number of its last level
+    # For a fold.
+    fold: Any = 0  # its `FoldArguments`
 
 
 class Scratch(NamedTuple):

@@ -99,7 +99,7 @@ class Launch:
         """Also sets the size of a block of y, and of the scratch space that holds it."""
         tile = kernels.largest_tile(self.job.program, self.target)
         if self.is_tiny:  # it pays neither for a kernel of its own, nor for any planning
-            self._set_y_block(tile.vectors * self.pairs_per_cell)
+            self.set_y_block(tile.vectors * self.pairs_per_cell)
             return tile
         if self.n < min(tile.rows, 3):
             tile = Tile(1, tile.vectors)
@@ -114,10 +114,10 @@ class Launch:
             block_bytes = min(block_bytes, self.job.limits.bytes_for(Share.SCRATCH) / 4)
         tile_width = tile.vectors * self.pairs_per_cell
         tiles = min(int(block_bytes // (tile_width * self.row_bytes)), -(-self.m // tile_width))
-        self._set_y_block(tile_width * max(1, tiles))
+        self.set_y_block(tile_width * max(1, tiles))
         return tile
 
-    def _set_y_block(self, rows: int) -> None:
+    def set_y_block(self, rows: int) -> None:
         self.y_block_rows = rows
         self.scratch_bytes = 0 if self.layout_type.has_one_pair else rows * self.row_bytes
 
