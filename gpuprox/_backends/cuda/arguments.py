@@ -77,6 +77,13 @@ _FIELDS = {
     "pair_count": "int64*",
     "capacity": "int64",  # of the list of pairs
     "max_counted": "int64",  # beyond which the count need not be right
+    # Of a fold: see `segments.py`.
+    "fold_values": "compute*",
+    "fold_columns": "int64",
+    "fold_part_stride": "int64",
+    "segments": "int64*",
+    "segment_count": "int64",
+    "segments_of_runs": "int64*",
 }
 _PLACES = {name: place for place, name in enumerate(_FIELDS)}
 # Those of each pair operand: its address and its steps. {0} is its number.

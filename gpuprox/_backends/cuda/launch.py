@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -70,7 +71,7 @@ class Launch:
         """A result, with the job's batch axes."""
         return cupy.empty((*self.batch_shape, *shape), self.job.program.result_dtype)
 
-    def _launch(self, kernel: kernels.Kernel, grid: tuple[int, int, int], **fields: Any) -> None:
+    def launch(self, kernel: kernels.Kernel, grid: tuple[int, int, int], **fields: Any) -> None:
         packed = arguments.pack(self.job.program, self._arguments | fields, self.job.scalars, self._pair_fields)
         self.gpu.launch(kernel.source, grid, kernel.threads, [packed], kernel.shared_bytes)
 
@@ -120,7 +121,18 @@ class Launch:
             kernel = self._dense_kernel(store, fields["out"])
             columns = job.x.width
 
-        rows_per_launch = MAX_LAUNCH_WORK / (m * (columns * job.program.term_cost + 1))
+        for rows, batches, part in self.parts(kernel, columns * job.program.term_cost):
+            x_tiles = -(-rows // kernel.x_rows)
+            groups = -(-x_tiles // tuning.TILES_PER_GROUP) if kernel.goes_by_groups else x_tiles
+            group = -(-x_tiles // groups)
+            grid = group * -(-m // kernel.y_rows), groups, batches
+            self.launch(kernel, grid, tiles_per_group=group, **part, **fields)
+
+    def parts(self, kernel: kernels.Kernel, pair_work: float) -> Iterator[tuple[int, int, dict[str, int]]]:
+        """For each launch over all pairs: its counts of rows of x and of batches, and the fields that place it."""
+        job = self.job
+        n, m = job.x_count, job.y_count
+        rows_per_launch = MAX_LAUNCH_WORK / (m * (pair_work + 1))
         tiles_per_launch = max(1, int(min(rows_per_launch / kernel.x_rows, _MAX_GRID_SIDE)))
         x_blocks = blocks_of(n, tiles_per_launch * kernel.x_rows)
         batch_blocks = blocks_of(self.batches, min(rows_per_launch / max(n, kernel.x_rows), _MAX_GRID_SIDE))
@@ -128,12 +140,7 @@ class Launch:
         for first_batch, batch_stop in batch_blocks:
             for first_row, row_stop in x_blocks:
                 rows, batches = row_stop - first_row, batch_stop - first_batch
-                x_tiles = -(-rows // kernel.x_rows)
-                groups = -(-x_tiles // tuning.TILES_PER_GROUP) if kernel.goes_by_groups else x_tiles
-                group = -(-x_tiles // groups)
-                part = {"first_batch": first_batch, "first_row": first_row, "row_stop": row_stop}
-                grid = group * -(-m // kernel.y_rows), groups, batches
-                self._launch(kernel, grid, tiles_per_group=group, **part, **fields)
+                yield rows, batches, {"first_batch": first_batch, "first_row": first_row, "row_stop": row_stop}
                 if must_wait:
                     self.gpu.wait()
                 job.limits.report(batches * rows * m)
@@ -146,7 +153,7 @@ class Launch:
         blocks = blocks_of(len(listed), MAX_LAUNCH_WORK / tile_work)
         parts = tuning.LEAF_ROWS // tile.x.rows
         for start, stop in blocks:
-            self._launch(kernel, (stop - start, parts, parts), tiles=listed[start:stop], **fields)
+            self.launch(kernel, (stop - start, parts, parts), tiles=listed[start:stop], **fields)
             if len(blocks) > 1:
                 self.gpu.wait()
 
@@ -163,7 +170,7 @@ class Launch:
         parts = self._empty(-(-m // block_rows), n, width)
         items = tile_count * parts.shape[-3]
         kernel = sums.sum_over_y(program, tile, is_paired)
-        self._launch(kernel, (-(-items // kernel.threads), 1, 1), total_items=items, y_block_rows=block_rows, out=parts)
+        self.launch(kernel, (-(-items // kernel.threads), 1, 1), total_items=items, y_block_rows=block_rows, out=parts)
         return sum_of_parts(self.gpu, parts, program.result_dtype)
 
     # Lists.
@@ -171,7 +178,7 @@ class Launch:
     def _run_list(self, kernel: kernels.Kernel, **fields: Any) -> None:
         total = self.job.x_count * self.batches
         if total:
-            self._launch(kernel, (-(-total // kernel.x_rows), 1, 1), total_items=total, **fields)
+            self.launch(kernel, (-(-total // kernel.x_rows), 1, 1), total_items=total, **fields)
 
     def listed_pairs(self) -> Array:
         job, program = self.job, self.job.program

@@ -113,19 +113,23 @@ def _thin_cells(program: Program, rows: int) -> int:
     return min(cells, _largest_side(program) ** 2)
 
 
-def plain_tile(program: Program, n: int, m: int, batches: int, multiprocessors: int, stores_vectors: bool) -> Tile:
-    """The tile for n rows of x against m of y."""
+def small_tile(program: Program, n: int, m: int) -> Tile:
+    """For n rows of x against m of y. It leaves room in shared memory for a value of each pair, on any card."""
     if min(n, m) <= tuning.MAX_THIN_ROWS and max(n, m) >= tuning.MIN_THIN_LENGTH:
         few, many = Side(1, _thin_cells(program, min(n, m))), Side(_THIN_THREADS, 1)
         sides = (few, many) if n < m else (many, few)
         return Tile(*sides, program.storage_dtype, _columns(program, _STREAMING_STEP_BYTES))
+    return _square_tile(program, Side(_THREADS_ACROSS, min(_largest_side(program), 4)))
 
+
+def plain_tile(program: Program, n: int, m: int, batches: int, multiprocessors: int, stores_vectors: bool) -> Tile:
+    """The tile for n rows of x against m of y."""
     cells = _largest_side(program)
     large = Side(_THREADS_ACROSS, cells, _vector_run(program, stores_vectors and cells >= 4))
     large_tiles = batches * -(-n // large.rows) * -(-m // large.rows)
     if large_tiles >= tuning.LARGE_TILES_PER_MULTIPROCESSOR * multiprocessors and 2 * min(n, m) > large.rows:
         return _square_tile(program, large)
-    return _square_tile(program, Side(_THREADS_ACROSS, min(cells, 4)))
+    return small_tile(program, n, m)
 
 
 def leaf_tile(program: Program) -> Tile:
