@@ -72,6 +72,10 @@ class Collector(Protocol):
     def merge(self, backend: Backend, parts: list[Part], x_block: Block) -> Part:
         """Join what several blocks of y gave for the same block of x."""
 
+    def complete(self, backend: Backend, part: Part, x_block: Block) -> Part:
+        """The last step for a block of x, once it has met every block of y."""
+        return part
+
     def join(self, backend: Backend, parts: list[Part]) -> Part:
         """Join what consecutive blocks of x gave."""
 
@@ -162,6 +166,7 @@ class Comparison:
                         new = collector.merge(self.backend, [part, new], (x_start, x_start + x.count))
                     part = new
                 assert part is not None
+                part = collector.complete(self.backend, part, (x_start, x_start + x.count))
                 parts.append(tuple(map(self.route.download, part)))
         self.emit_warnings()
         return parts[0] if len(parts) == 1 else collector.join(self.route.storage, parts)
