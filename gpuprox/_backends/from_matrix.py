@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job
-from gpuprox._compiler.folds import Fold, State
+from gpuprox._backends.segments import merge_groups
+from gpuprox._compiler.folds import Folded, transformed
 from gpuprox._compiler.reductions import Matrix, Pairs, Within
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import blocks_or_empty
@@ -61,9 +64,12 @@ class SortedTopK:
         return self._lists
 
 
-def _matrix_blocks(backend: Backend, job: Job) -> Iterator[tuple[int, Array, Array | None]]:
-    """For each block of rows of x: where it starts, its matrix and, in a self-join, a mask of the pairs to skip."""
-    row_bytes = _BYTES_PER_PAIR * max(1, job.y.count * math.prod(job.batch_shape))
+def _matrix_blocks(backend: Backend, job: Job, columns: int = 1) -> Iterator[tuple[int, Array, Array | None]]:
+    """For each block of rows of x: where it starts, its matrix and, in a self-join, a mask of the pairs to skip.
+
+    A block leaves room for so many `columns` of work on each pair.
+    """
+    row_bytes = _BYTES_PER_PAIR * max(1, columns * job.y.count * math.prod(job.batch_shape))
     for start, stop in blocks_or_empty(job.x.count, backend.block_bytes(job.limits) / row_bytes):
         skipped = None
         if job.diagonal is not None:
@@ -97,14 +103,26 @@ def within(backend: Backend, job: Job, reduction: Within) -> Pairs:
     return Pairs.joined(xp, found)
 
 
-def fold(backend: Backend, job: Job, reduction: Fold) -> State:
-    """Each pair updates a state of its own, and these are merged."""
-    xp = backend.xp
-    states = []
-    for _, matrix, skipped in _matrix_blocks(backend, job):
-        initial = tuple(xp.full_like(matrix, value) for value in reduction.init)
-        state = tuple(reduction.update(xp, initial, matrix))
-        if skipped is not None:
-            state = tuple(xp.where(skipped, before, after) for before, after in zip(initial, state))
-        states.append(reduction.merge_last_axis(xp, state))
-    return tuple(xp.concat(arrays, axis=-1) for arrays in zip(*states))
+def fold(backend: Backend, job: Job, folded: Folded) -> Array:
+    """Each term has a state of its own, and these are merged."""
+    xp, fold = backend.xp, folded.fold
+    job = job._replace(program=transformed(job.program, folded.transform))
+    sizes = np.array(folded.group_sizes(job.y.count))
+
+    def by_row_of_y(matrix: Array) -> Array:
+        """Of shape (..., m, 1, n), in the order of the groups."""
+        if folded.order is not None:
+            matrix = xp.take(matrix, folded.order, axis=matrix.ndim - 1)
+        return matrix.mT[..., :, None, :]
+
+    results = []
+    for _, matrix, skipped in _matrix_blocks(backend, job, folded.columns):
+        if skipped is not None:  # before the product too, or an infinite transform there would spoil gradients
+            matrix = xp.where(skipped, 0.0, matrix)
+        terms = by_row_of_y(matrix)
+        with np.errstate(all="ignore"):
+            state = fold.state_of(xp, terms if folded.values is None else terms * folded.values[..., None])
+            if skipped is not None:
+                state = tuple(xp.where(by_row_of_y(skipped), init, part) for init, part in zip(fold.init, state))
+            results.append(fold.finish(xp, merge_groups(backend, fold, state, sizes)))
+    return xp.concat(results, axis=-1)

@@ -127,8 +127,9 @@ OPS = {
     "spread": _LEAF,  # in the bound on a box: whether its rows differ
     "scalar": _LEAF,  # a number that the job gives by name
     "constant": _LEAF,
-    "state": _LEAF,  # in a fold: a part of its state, and the pair's distance
-    "distance": _LEAF,
+    "distance": _LEAF,  # in a transform
+    "term": _LEAF,  # in a fold: what it takes in, and a part of its state
+    "state": _LEAF,
 }
 
 # Functions that C's mathematics library and CUDA's both have, under the same name.

@@ -15,7 +15,7 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Reduction(Generic[Result]):
-    """In a self-join, `Nearest`, `Within` and `Fold` leave out each row's pair with itself."""
+    """In a self-join, `Nearest`, `Within` and `Folded` leave out each row's pair with itself."""
 
     __slots__ = ()
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
@@ -23,9 +25,24 @@ def _refuse(operation: str, advice: str = "use elementwise functions of xp") -> 
     raise TraceError(f"cannot trace {operation}: {advice}")
 
 
+_capture: ContextVar[Callable[[Any], Node] | None] = ContextVar("capture", default=None)
+
+
+@contextmanager
+def capturing_operands(capture: Callable[[Any], Node]) -> Iterator[None]:
+    """Within this, `capture` gives the node of each operand that is not a symbol."""
+    token = _capture.set(capture)
+    try:
+        yield
+    finally:
+        _capture.reset(token)
+
+
 def as_node(value: Any) -> Node:
     if isinstance(value, Symbol):
         return value.node
+    if capture := _capture.get():
+        return capture(value)
     if isinstance(value, numbers.Real | np.bool_):
         return constant(float(value))
     _refuse(f"an operand of type {type(value).__name__}", "use numbers, and w= for a value per attribute")

@@ -14,6 +14,7 @@ from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.door import Data
+from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import Request
 from gpuprox._numerics.dask import (
     as_lazy_array,
@@ -28,11 +29,14 @@ from gpuprox._pairwise.cache import FittedReference, ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison, Part, batch_shape_of
 from gpuprox._pairwise.dtypes import choose_dtypes
 from gpuprox._pairwise.fitting import Fit
-from gpuprox._pairwise.folds import FoldCollector
+from gpuprox._pairwise.folds import Aggregation, FoldCollector
 from gpuprox._pairwise.matrices import MatrixCollector
 from gpuprox._pairwise.preparation import to_storage
 from gpuprox._pairwise.searches import NearestCollector
+from gpuprox._ranges import Block
 from gpuprox._types import Array, result_dtype
+
+_BYTES_PER_FOLD = 8  # in the result of a task
 
 
 class _Setup:
@@ -55,7 +59,7 @@ class _Setup:
         fit = self.fitted_on.get(route, dtypes).fit if self.fitted_on else None
         data = self.reference._replace(array=y)
         reference = FittedReference(request, route, dtypes, data, fit=fit, summary=self.summary)
-        is_same_block = self.is_self_join and offsets[0] == offsets[1]
+        is_same_block = self.is_self_join and offsets[0] == offsets[1] and x.shape == y.shape
         x = reference.array if is_same_block else to_storage(request, route, dtypes, x)
         return Comparison(reference, x, request.limits, self.is_self_join, offsets)
 
@@ -81,8 +85,9 @@ def _merge(collector: Collector, row_count: int, parts: list[Part]) -> Part:
 
 
 @on_data_device
-def _finish(collector: Collector, row_count: int, part: Part) -> Any:
-    return collector.finish(choose_route({"X": part[0]}).backend, part, row_count)
+def _finish(collector: Collector, x_block: Block, part: Part) -> Any:
+    backend = choose_route({"X": part[0]}).backend
+    return collector.finish(backend, collector.complete(backend, part, x_block), x_block[1] - x_block[0])
 
 
 class DaskComparison:
@@ -96,7 +101,7 @@ class DaskComparison:
         self.y_blocks = delayed_blocks(y, 0)
         fitted_rows = [fitted_on.data.array] if fitted_on else []
         self.dtype = request.dtype or result_dtype((self.x, y, *fitted_rows))
-        limits = limits_per_task(request.limits, len(self.x_blocks) * len(self.y_blocks))
+        self._limits = limits = limits_per_task(request.limits, len(self.x_blocks) * len(self.y_blocks))
         w, fit_options = dask.compute(request.w, request.fit_options)  # these are small, and every task needs them
         request = request._replace(dtype=self.dtype, limits=limits, w=w, fit_options=fit_options)
         setup = partial(_Setup, request, reference._replace(array=None, table=None), x is None, fitted_on)
@@ -129,20 +134,41 @@ class DaskComparison:
         if isinstance(collector, MatrixCollector):
             return self._matrix(collector, heights)
         results = []
-        for height, parts in zip(heights, self._tasks(_collect, collector)):
-            merged = in_a_tree(partial(_merge, collector, height), parts)
-            results.append(task(partial(_finish, collector, height))(merged))
+        for x, parts in zip(self.x_blocks, self._tasks(_collect, collector)):
+            merged = in_a_tree(partial(_merge, collector, x.stop - x.start), parts)
+            results.append(task(partial(_finish, collector, (x.start, x.stop)))(merged))
 
-        def stacked(values: list[Any], row_shape: tuple[int, ...], dtype: str) -> Array:
-            blocks = zip(values, heights)
-            return da.concatenate([as_lazy_array(value, (n, *row_shape), dtype, self.x) for value, n in blocks])
-
-        if isinstance(collector, FoldCollector):
-            return stacked(results, (), self.dtype)
         if isinstance(collector, NearestCollector):
-            distances = stacked([result[0] for result in results], (collector.k,), self.dtype)
-            return distances, stacked([result[1] for result in results], (collector.k,), "int64")
+            distances = self._stacked([result[0] for result in results], (collector.k,), self.dtype)
+            return distances, self._stacked([result[1] for result in results], (collector.k,), "int64")
         return _joined_csr(dask.compute(*results))
+
+    def fold(self, aggregation: Aggregation) -> Array:
+        """Each task is given only the values and labels of its own block of y."""
+        max_rows = self._limits.bytes_for(Share.SCRATCH) / (_BYTES_PER_FOLD * max(1, aggregation.fold_count))
+        if max(self.x.chunks[0]) > max_rows:
+            self.x_blocks = delayed_blocks(self.x.rechunk({0: max(1, int(max_rows))}), 0)
+
+        def collector_of(start: int, stop: int) -> Any:
+            return task(FoldCollector(aggregation.of_y_rows(slice(start, stop)), self.dtype), traverse=False)
+
+        of_y_blocks = [collector_of(y.start, y.stop) for y in self.y_blocks]
+        merging = FoldCollector(aggregation.of_y_rows(slice(0)), self.dtype)
+        whole = task(FoldCollector(aggregation, self.dtype), traverse=False)
+        results = []
+        for x in self.x_blocks:
+            parts = [
+                task(_collect)(collector, (x.start, y.start), self.setup, x.value, y.value)
+                for collector, y in zip(of_y_blocks, self.y_blocks)
+            ]
+            merged = in_a_tree(partial(_merge, merging, x.stop - x.start), parts)
+            results.append(task(_finish)(whole, (x.start, x.stop), merged))
+        return self._stacked(results, aggregation.result_shape, self.dtype)
+
+    def _stacked(self, results: list[Any], row_shape: tuple[int, ...], dtype: str) -> Array:
+        """From an array for each block of x."""
+        shapes = [(x.stop - x.start, *row_shape) for x in self.x_blocks]
+        return da.concatenate([as_lazy_array(value, shape, dtype, self.x) for value, shape in zip(results, shapes)])
 
     def _matrix(self, collector: Collector, heights: list[int]) -> Array:
         lengths = [block.stop - block.start for block in self.y_blocks]

@@ -62,7 +62,7 @@ class Fit:
             "underflow_below": _smallest_exact_total(dtypes.compute),
         }
         for name, value in request.parameters:
-            self.scalars[parameter_scalar(name)] = self._scalar(value, name)
+            self.scalars[parameter_scalar(name)] = self.scalar(value, name)
         operand_names = self._fit(context) if context else ()
         self.is_refused = self._refusal(context)
         # Rows are made NaN for a refused fit. Integers cannot be, so their programs are told.
@@ -97,7 +97,8 @@ class Fit:
         is_symmetric = x is y and self.programs.is_symmetric
         return Job(program, x, y, self.column_operands, self.scalars, limits, is_symmetric, diagonal)
 
-    def _scalar(self, value: float | Array, name: str) -> float | Array:
+    def scalar(self, value: float | Array, name: str) -> float | Array:
+        """A number as a job takes it: an array only if the backend follows its derivatives."""
         if isinstance(value, float):
             return value
         array = self.route.operand(value, name)

@@ -28,6 +28,9 @@ MAX_SELECTED = 1024  # the longest list that fits in shared memory with as many 
 LEAF_ROWS = 64  # a pair of leaves is one tile of middle size
 OPEN_NODES_PER_LEAF = 16  # of queries, at one level of the tree. A few times what narrow rows need
 
+# Folds.
+FOLDING_BLOCKS = 2048  # of threads, that fill the largest card. Fewer tiles of x than this also share out y
+
 # Sparse rows.
 MIN_INDEXED_QUERIES = 4  # that pay for an inverted index, which takes about as long to build as a few rows to merge
 

@@ -13,7 +13,7 @@ from gpuprox._backends import from_matrix
 from gpuprox._backends.base import GPU_TUNING, HOST_TUNING, Backend, Tuning
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.portable.evaluate import Evaluation, can_evaluate
-from gpuprox._compiler.folds import Fold
+from gpuprox._compiler.folds import Folded
 from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired, Reduction, TopK, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._inputs.process import free_host_bytes
@@ -75,7 +75,7 @@ class Portable(Backend):
                 return best.add_lists(*from_matrix.nearest(self, job, best.k))
             case Within():
                 return from_matrix.within(self, job, reduction)
-            case Fold():
+            case Folded():
                 return from_matrix.fold(self, job, reduction)
         raise NotImplementedError(f"the portable backend has no reduction {reduction!r}")
 
