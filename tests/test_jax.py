@@ -51,7 +51,7 @@ def test_flat_measures_have_gradients_for_their_weights(name, rng):
 
 @each_function
 def test_jit_and_grad_use_kernels_and_values_keep_their_bits(function, only_kernels, spy):
-    arrays, pulls = rows(4, 5), spy(kernels, "pull_back")
+    arrays, pulls = rows(4, 5), spy(kernels, "_backward")
     np.testing.assert_allclose(jax.jit(function)(*arrays), function(*arrays), rtol=1e-15)
     check_grads(jax.jit(function), arrays, order=1, modes=["rev"], eps=1e-6)
     assert pulls

@@ -83,7 +83,7 @@ def test_derivatives_of_every_function(function):
 
 @each_function
 def test_gradients_come_from_kernels_and_values_keep_their_bits(function, only_kernels, spy):
-    arrays, pulls = rows(4, 5), spy(kernels, "pull_back")
+    arrays, pulls = rows(4, 5), spy(kernels, "_backward")
     value, *_ = value_and_gradients(function, *leaves(*arrays))
     assert pulls and np.array_equal(value, function(*arrays))
 

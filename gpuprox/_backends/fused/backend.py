@@ -9,6 +9,7 @@ from typing import Any
 from gpuprox._backends.fused.operation import Kind, Operation
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.portable.backend import Portable
+from gpuprox._compiler.folds import Folded
 from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired, Reduction
 from gpuprox._inputs.arrays import detached
 from gpuprox._types import Array, Namespace
@@ -42,6 +43,8 @@ class Fused(Portable):
                 return self._differentiable(job, "paired")
             case Nearest(best):
                 return best.add_lists(*self._nearest(job, min(best.k, job.y.count)))
+            case Folded():
+                return self._fold(job, reduction)
         return super().run(job, reduction)
 
     def map_rows(self, job: Job) -> Rows:
@@ -65,6 +68,11 @@ class Fused(Portable):
             return values
         out[...] = values
         return out
+
+    def _fold(self, job: Job, folded: Folded) -> Array:
+        (folds,) = self._apply(*Operation.of(self.xp, job, "fold", folded=folded))
+        job.limits.report(math.prod(job.batch_shape) * job.x.count * job.y.count)
+        return folds
 
     def _nearest(self, job: Job, k: int) -> tuple[Array, Array]:
         """Search with no gradients, and then measure the winners again as pairs."""

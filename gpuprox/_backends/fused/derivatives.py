@@ -75,7 +75,8 @@ def _skipping_nan_pairs(program: Program) -> Program:
 def as_array_code(operation: Operation, portable: Backend, vjp: Vjp) -> Function:
     def forward(*arrays: Array) -> list[Array]:
         job = operation.job(portable.xp, arrays)
-        return operation.run(portable, job._replace(program=_skipping_nan_pairs(job.program)))
+        job = job._replace(program=_skipping_nan_pairs(job.program))
+        return operation.run(portable, job, operation.folded(portable.xp, arrays))
 
     def backward(*arrays: Array) -> list[Array]:
         *operands, _result, cotangent = arrays

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from gpuprox._backends.base import Backend
+from gpuprox._backends.fold_gradients import pull_back_fold
 from gpuprox._backends.fused.operation import ROW_OPERANDS, Operation, Shape
 from gpuprox._backends.gradients import Gradients, Wanted, can_pull_back, pull_back
 from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.folds import Folded
 from gpuprox._compiler.graph import X, Y, node, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Paired
@@ -30,7 +32,15 @@ def has_kernel(program: Program) -> bool:
 def has_backward_kernel(operation: Operation) -> bool:
     if operation.wanted:  # its backward pass is a second derivative
         return False
+    if operation.folding and not _may_need_measure_gradients(operation):
+        return True
     return can_pull_back(_against_cotangent(operation.program) if operation.kind == "rows" else operation.program)
+
+
+def _may_need_measure_gradients(operation: Operation) -> bool:
+    """Not if the measure reads only integers and plain numbers."""
+    program = operation.program
+    return "float" in program.storage_dtype or bool({"column_operands", *program.scalar_names} & {*operation.operands})
 
 
 def run_kernel(
@@ -38,19 +48,25 @@ def run_kernel(
 ) -> list[Array]:
     """The outputs, in C order. The first may have been written to `out`."""
     outputs = operation.outputs(arrays)
-    if not all(array.size for array in arrays):
+    is_empty = not all(array.size for array in arrays)
+    is_forward_fold = operation.folding and not operation.wanted  # a fold of no terms need not be 0
+    if is_empty and not is_forward_fold:
         return [backend.xp.zeros(shape, dtype=dtype) for shape, dtype in outputs]
     for name, array in zip(operation.operands, arrays):
-        if name not in ROW_OPERANDS and array.size > 1:
+        if name not in ROW_OPERANDS and math.prod(array.shape[:-2]) > 1:
             axis = next(axis for axis, size in enumerate(array.shape) if size > 1)
             return _one_batch_at_a_time(backend, operation, arrays, axis)
     job = _kernel_job(backend, operation.job(backend.xp, arrays))
-    results = _backward(backend, operation, job, *arrays[-2:]) if operation.wanted else operation.run(backend, job, out)
+    folded = _kernel_fold(backend, operation.folded(backend.xp, arrays))
+    if operation.wanted:
+        results = _backward(backend, operation, job, folded, *arrays[-2:])
+    else:
+        results = operation.run(backend, job, folded, out)
     return [_fitted(backend, result, *output) for result, output in zip(results, outputs)]
 
 
 def _one_batch_at_a_time(backend: Backend, operation: Operation, arrays: Sequence[Array], axis: int) -> list[Array]:
-    """A kernel takes one value of each scalar, but `vmap` may give many."""
+    """A kernel takes one value of each scalar and one matrix of values, but `vmap` may give many."""
 
     def batch(array: Array, k: int) -> Array:
         return array if array.shape[axis] == 1 else array[(slice(None),) * axis + (slice(k, k + 1),)]
@@ -84,7 +100,18 @@ def _kernel_job(backend: Backend, job: Job) -> Job:
     return job._replace(x=x, y=y, column_operands=contiguous(job.column_operands), scalars=scalars)
 
 
-def _backward(backend: Backend, operation: Operation, job: Job, result: Array, cotangent: Array) -> list[Array]:
+def _kernel_fold(backend: Backend, folded: Folded | None) -> Folded | None:
+    """With arrays in C order, and with no batch axes."""
+    if folded and folded.order is not None:
+        folded.order = backend.contiguous(folded.order, "int64")
+    if folded and (values := folded.values) is not None:
+        folded.values = backend.contiguous(values.reshape(values.shape[-2:]), dtype_name(values))
+    return folded
+
+
+def _backward(
+    backend: Backend, operation: Operation, job: Job, folded: Folded | None, result: Array, cotangent: Array
+) -> list[Array]:
     names = operation.wanted
     is_self_join = job.y is job.x and operation.kind != "rows"
     wanted = Wanted(
@@ -93,12 +120,16 @@ def _backward(backend: Backend, operation: Operation, job: Job, result: Array, c
         column_operands="column_operands" in names,
         scalars=tuple(name for name in operation.scalar_operands if name in names),
     )
-    if operation.kind == "rows":
+    of_values = None
+    if folded:
+        gradients, of_values = pull_back_fold(backend, job, folded, result, cotangent, wanted, "values" in names)
+    elif operation.kind == "rows":
         gradients = _pull_back_rows(backend, job, cotangent, wanted)
     else:
         result = backend.contiguous(result, dtype_name(result))
         gradients = pull_back(backend, job, _REDUCTIONS[operation.kind], result, cotangent, wanted)
     named = {"x": gradients.x, "y": gradients.y, "column_operands": gradients.column_operands, **gradients.scalars}
+    named["values"] = of_values
     if is_self_join and gradients.y is not None:
         named["x"] = gradients.x + gradients.y
     return [named[name] for name in names]

@@ -9,17 +9,27 @@ from typing import Any, Literal, NamedTuple
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
+from gpuprox._compiler.folds import FOLDS, Folded
 from gpuprox._compiler.graph import Node, node, walk
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired
 from gpuprox._inputs.limits import Limits
 from gpuprox._types import Array, Namespace, broadcast_shapes, dtype_name
 
-# The first four are reductions. The last two are `map_rows`, giving new values or statistics.
-Kind = Literal["matrix", "condensed", "paired", "nearest", "rows", "stats"]
+# The first five are reductions. The last two are `map_rows`, giving new values or statistics.
+Kind = Literal["matrix", "condensed", "paired", "nearest", "fold", "rows", "stats"]
 Shape = tuple[int, ...]
 
 ROW_OPERANDS = ("x", "x_stats", "y", "y_stats", "column_operands")
+FOLD_OPERANDS = ("values", "order")  # the order is a column
+
+
+class Folding(NamedTuple):
+    """A `Folded` without its arrays."""
+
+    name: str
+    transform: Program
+    sizes: tuple[int, ...] | None
 
 
 class Operation(NamedTuple):
@@ -30,29 +40,40 @@ class Operation(NamedTuple):
 
     kind: Kind
     program: Program
-    operands: tuple[str, ...]  # from `ROW_OPERANDS`, with no "y" if that is x. Then scalars, of shape (..., 1, 1)
+    # From `ROW_OPERANDS`, with no "y" if that is x, and from `FOLD_OPERANDS`. Then scalars, of shape (..., 1, 1).
+    operands: tuple[str, ...]
     numbers: tuple[tuple[str, float], ...]  # the scalars that are not arrays
     limits: Limits
     is_symmetric: bool = False
     diagonal: int | None = None
     k: int = 0
+    folding: Folding | None = None
     wanted: tuple[str, ...] = ()
 
     @staticmethod
-    def of(xp: Namespace, job: Job, kind: Kind, k: int = 0) -> tuple[Operation, list[Array]]:
+    def of(
+        xp: Namespace, job: Job, kind: Kind, k: int = 0, folded: Folded | None = None
+    ) -> tuple[Operation, list[Array]]:
         """The operation that runs a job, and its arrays."""
         y = Rows(None) if job.y is job.x else job.y
         arrays = {name: a for name, a in zip(ROW_OPERANDS, (*job.x, *y, job.column_operands)) if a is not None}
+        scalar_names, folding = job.program.scalar_names, None
+        if folded:
+            folding = Folding(folded.fold.name, job.program.with_outputs(folded.transform), folded.sizes)
+            scalar_names = scalar_names + folding.transform.scalar_names
+            if folded.values is not None:
+                arrays["values"] = folded.values
+            if folded.order is not None:
+                arrays["order"] = folded.order[:, None]
         numbers = []
-        for name in job.program.scalar_names:
+        for name in scalar_names:
             value = job.scalars[name]
             if isinstance(value, float | int):
                 numbers.append((name, value))
             else:
                 arrays[name] = xp.astype(value, getattr(xp, job.program.compute_dtype))
-        operation = Operation(
-            kind, job.program, tuple(arrays), tuple(numbers), job.limits.unreported, job.is_symmetric, job.diagonal, k
-        )
+        settings = job.limits.unreported, job.is_symmetric, job.diagonal, k, folding
+        operation = Operation(kind, job.program, tuple(arrays), tuple(numbers), *settings)
         ndim = max(array.ndim for array in arrays.values())
         aligned = [a if a.ndim == ndim else a[(None,) * (ndim - a.ndim)] for a in arrays.values()]
         return operation, aligned
@@ -69,7 +90,7 @@ class Operation(NamedTuple):
 
     @property
     def scalar_operands(self) -> list[str]:
-        return [name for name in self.operands if name not in ROW_OPERANDS]
+        return [name for name in self.operands if name not in (*ROW_OPERANDS, *FOLD_OPERANDS)]
 
     def batch_shape(self, arrays: Sequence[Array]) -> Shape:
         if arrays[0].ndim == 2:
@@ -83,6 +104,10 @@ class Operation(NamedTuple):
         named = dict(zip(self.operands, arrays))
         n, width = named["x"].shape[-2:]
         m = named.get("y", named["x"]).shape[-2]
+        if self.folding:
+            groups = 1 if self.folding.sizes is None else len(self.folding.sizes)
+            columns = named["values"].shape[-1] if "values" in named else 1
+            return [((*self.batch_shape(arrays), groups, columns, n), self.program.compute_dtype)]
         sizes = {
             "matrix": (n, m),
             "condensed": (n * (n - 1) // 2,),
@@ -109,8 +134,18 @@ class Operation(NamedTuple):
         spread = Rows(*(None if a is None else xp.broadcast_to(a, (*batch_shape, *a.shape[-2:])) for a in x))
         return job._replace(x=spread, y=spread if y is x else y)
 
-    def run(self, backend: Backend, job: Job, out: Array | None = None) -> list[Array]:
+    def folded(self, xp: Namespace, arrays: Sequence[Array]) -> Folded | None:
+        if self.folding is None:
+            return None
+        named = dict(zip(self.operands, arrays))
+        name, transform, sizes = self.folding
+        order = xp.reshape(named["order"], (-1,)) if "order" in named else None
+        return Folded(FOLDS[name], transform.outputs[0], order, sizes, named.get("values"))
+
+    def run(self, backend: Backend, job: Job, folded: Folded | None, out: Array | None = None) -> list[Array]:
         """The forward pass. A matrix, whole or condensed, is written to `out` if that is given."""
+        if folded:
+            return [backend.run(job, folded)]
         match self.kind:
             case "matrix":
                 return [backend.run(job, Matrix(out))]
@@ -148,26 +183,35 @@ def _with_axis_first(xp: Namespace, array: Array, axis: int | None) -> Array:
     return xp.permute_dims(array, (axis, *(other for other in range(array.ndim) if other != axis)))
 
 
-@lru_cache(maxsize=1024)
-def to_text(operation: Operation) -> str:
-    """The whole description as JSON, so that a saved or cached graph means the same in any process."""
-    program = operation.program
+def _described(program: Program) -> tuple[Any, ...]:
     places = {current: place for place, current in enumerate(walk(program.outputs))}
     nodes = [(current.op, current.value, [places[arg] for arg in current.args]) for current in places]
     outputs = [places[output] for output in program.outputs]
-    dtypes = program.compute_dtype, program.storage_dtype, program.result_dtype
-    return json.dumps(operation._asdict() | {"program": (nodes, outputs, dtypes)})
+    return nodes, outputs, (program.compute_dtype, program.storage_dtype, program.result_dtype)
+
+
+def _program_of(description: tuple[Any, ...]) -> Program:
+    described, outputs, dtypes = description
+    nodes: list[Node] = []
+    for op, value, args in described:
+        nodes.append(node(op, *(nodes[place] for place in args), value=value))
+    return Program([nodes[place] for place in outputs], *dtypes)
+
+
+@lru_cache(maxsize=1024)
+def to_text(operation: Operation) -> str:
+    """The whole description as JSON, so that a saved or cached graph means the same in any process."""
+    return json.dumps(operation._asdict(), default=_described)
 
 
 @lru_cache(maxsize=1024)
 def from_text(text: str) -> Operation:
     fields = {name: _as_tuples(value) for name, value in json.loads(text).items()}
-    described, outputs, dtypes = fields["program"]
-    nodes: list[Node] = []
-    for op, value, args in described:
-        nodes.append(node(op, *(nodes[place] for place in args), value=value))
-    fields["program"] = Program([nodes[place] for place in outputs], *dtypes)
+    fields["program"] = _program_of(fields["program"])
     fields["limits"] = Limits(*fields["limits"])
+    if fields.get("folding"):
+        name, transform, sizes = fields["folding"]
+        fields["folding"] = Folding(name, _program_of(transform), sizes)
     return Operation(**fields)
 
 
