@@ -71,6 +71,7 @@ class MeasurePrograms:
     """Owns the programs of one specialization of a measure. Each is traced when it is first needed."""
 
     def __init__(self, specialization: Specialization) -> None:
+        self.specialization = specialization
         self.measure = specialization.measure
         self.dtypes = specialization.dtypes
         self.omits_missing = specialization.omits_missing

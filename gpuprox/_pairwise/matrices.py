@@ -239,16 +239,22 @@ def paired(comparison: Comparison, out: Array | None = None) -> Array:
     return result
 
 
-def _paired_block(comparison: Comparison, start: int, stop: int) -> Array:
+def paired_job(comparison: Comparison, program: Program, start: int, stop: int) -> Job:
+    """For these pairs. A side that has one row keeps only that."""
+
     def prepared(array: Array, argument: str) -> Rows:
         if array.shape[-2] in (1, stop - start):
             return comparison.prepare(array, argument, 0)
         return comparison.prepare(array[..., start:stop, :], argument, start)
 
-    fit, backend = comparison.fit, comparison.backend
     x = prepared(comparison.x, "X")
     y = x if comparison.y is comparison.x else prepared(comparison.y, "Y")
-    job = fit.job(fit.programs.distance, x, y, comparison.limits)
-    if x.count == y.count:
+    return comparison.fit.job(program, x, y, comparison.limits)
+
+
+def _paired_block(comparison: Comparison, start: int, stop: int) -> Array:
+    backend = comparison.backend
+    job = paired_job(comparison, comparison.fit.programs.distance, start, stop)
+    if job.x.count == job.y.count:
         return backend.run(job, Paired())
     return backend.xp.reshape(backend.run(job, Matrix()), (*comparison.batch_shape, stop - start))

@@ -210,8 +210,8 @@ class Evaluation:
 
         operands = {name: rows_of_chosen(array) for name, array in self.operands.items()}
         slow_values = Evaluation(self.backend, self.job, operands).value(slow_path)
-        slow_values = xp.broadcast_to(slow_values, (places[0].shape[0], 1))[:, 0]
+        slow_values = xp.broadcast_to(slow_values, (places[0].shape[0], fast_values.shape[-1]))
         # The standard has no scatter, so each pair looks up the last chosen pair up to itself.
         counts = xp.cumulative_sum(xp.astype(xp.reshape(chosen, (-1,)), self.backend.index_dtype))
         looked_up = xp.take(slow_values, xp.where(counts > 0, counts - 1, counts), axis=0)
-        return xp.where(chosen, xp.reshape(looked_up, chosen.shape), fast_values)
+        return xp.where(chosen, xp.reshape(looked_up, (*chosen.shape[:-1], -1)), fast_values)
