@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, Unpack
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import cache_of, nearest_neighbors, neighbors_within, similarities
 from gpuprox._inputs.arrays import snapshot
 from gpuprox._inputs.options import Options, Resources
+from gpuprox._pairwise.aggregates import aggregated, silhouettes
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call
 from gpuprox._results import Neighbors, RadiusNeighbors
@@ -108,6 +109,25 @@ class Reference:
     ) -> RadiusNeighbors:
         """The rows of the reference that are within a threshold. See `gpuprox.radius_neighbors`."""
         return neighbors_within(Call(self._cache, X, resources), radius, min_similarity, max_neighbors, same, different)
+
+    @on_data_device
+    def aggregate(
+        self,
+        X: Array | None = None,
+        *,
+        how: str = "sum",
+        transform: Callable[[Any, Any], Any] | None = None,
+        values: Array | None = None,
+        by: Any = None,
+        **resources: Unpack[Resources],
+    ) -> Array:
+        """For each row of `X`, a reduction of its distances to the reference. See `gpuprox.aggregate`."""
+        return aggregated(Call(self._cache, X, resources), how, transform, values, by)
+
+    @on_data_device
+    def silhouette(self, labels: Any, **resources: Unpack[Resources]) -> Array:
+        """The silhouette of each row of the reference, in these clusters. See `gpuprox.silhouette`."""
+        return silhouettes(Call(self._cache, None, resources), labels)
 
 
 Metric: TypeAlias = str | Measure | Reference

@@ -9,16 +9,16 @@ import numpy as np
 
 from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._compiler.folds import Fold
 from gpuprox._inputs.arrays import is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others
 from gpuprox._pairwise import matrices
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison
+from gpuprox._pairwise.contributions import paired_contributions
 from gpuprox._pairwise.dtypes import choose_dtypes
 from gpuprox._pairwise.fitting import Fit
-from gpuprox._pairwise.folds import FoldCollector
+from gpuprox._pairwise.folds import Aggregation, FoldCollector
 from gpuprox._pairwise.preparation import to_storage
 from gpuprox._types import Array, drop_axes, dtype_name
 
@@ -91,21 +91,24 @@ class Call:
         if self.is_dask and out is not None:
             raise TypeError("out does not apply to Dask arrays: store the lazy result")
 
-    def _comparison(self) -> Comparison:
+    def _comparison(self, *operands: Any, unpacks: bool = False) -> Comparison:
+        """`operands` are further arguments, which may need gradients. `unpacks` gives each bit its own column."""
         if self.is_dask:
             raise TypeError(
-                "between rows, Dask arrays work in cdist, similarity, knn and radius_neighbors: compute them first"
+                "between rows, Dask arrays work in cdist, similarity, the searches and aggregates: compute them first"
             )
         request = self.cache.request
         arrays = {self.y.argument: self.y.array, self.x.argument: self.x.array}
         if self.cache.fitted_on:
             arrays["the fitted reference"] = self.cache.fitted_on.data.array
         with_out = arrays if self.out is None else arrays | {"out": self.out}
-        route = choose_route(with_out, request.operands, request.device)
+        route = choose_route(with_out, (*request.operands, *operands), request.device)
         if self.out is not None:
             request = request._replace(dtype=_dtype_of_out(self.out, request.dtype))
         fitted_rows = [self.cache.fitted_on.data.array] if self.cache.fitted_on else []
         dtypes = choose_dtypes(request, route, self.x.array, self.y.array, *fitted_rows)
+        if unpacks and dtypes.packed:
+            dtypes = dtypes._replace(storage=dtypes.compute, packed=False)
         reference = self.cache.get(route, dtypes)
         x = reference.array if self.x.array is self.y.array else to_storage(request, route, dtypes, self.x.array)
         return Comparison(reference, x, self.limits, self.is_self_join)
@@ -134,14 +137,13 @@ class Call:
         comparison = self._comparison()
         return [comparison.route.from_backend(array) for array in comparison.run(collector)]
 
-    def fold(self, fold: Fold) -> Array:
-        """A value for each row of x."""
+    def fold(self, aggregation: Aggregation) -> Array:
+        is_dropped = self.x.is_vector, *(False for _ in aggregation.result_shape)
         if self.is_dask:
-            lazy = self._dask_comparison()
-            return drop_axes(lazy.run(FoldCollector(fold, lazy.dtype)), self.x.is_vector)
-        comparison = self._comparison()
-        values = comparison.run(FoldCollector(fold, comparison.fit.dtypes.result))
-        return drop_axes(comparison.route.from_backend(values), self.x.is_vector)
+            return drop_axes(self._dask_comparison().fold(aggregation), *is_dropped)
+        comparison = self._comparison(*aggregation.operands)
+        collector = FoldCollector(aggregation, comparison.fit.dtypes.result)
+        return self._result(comparison, comparison.run(collector), *is_dropped)
 
     def _checked_out(self, comparison: Comparison, *sizes: int) -> Array | None:
         if self.out is None:
@@ -176,6 +178,11 @@ class Call:
         is_one_pair = self.x.is_vector and self.y.is_vector
         sizes = [] if is_one_pair else [matrices.paired_count(comparison)]
         return self._result(comparison, matrices.paired(comparison, self._checked_out(comparison, *sizes)), is_one_pair)
+
+    def contributions(self) -> Array:
+        self.x.check_pairs_with(self.y)
+        comparison = self._comparison(unpacks=True)
+        return self._result(comparison, paired_contributions(comparison), self.x.is_vector and self.y.is_vector, False)
 
     def blocks(self) -> Iterator[tuple[slice, slice, Array]]:
         return self._each_block(self._comparison())  # made here, so that bad input raises before the first block

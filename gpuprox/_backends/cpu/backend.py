@@ -19,7 +19,7 @@ from gpuprox._backends.cpu.threads import at_most_threads
 from gpuprox._backends.cpu.transpose import is_worth_transposing, transposed_copy
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.tree import FAN_OUT, NearestInTree, Tree, WithinInTree
-from gpuprox._compiler.folds import Fold
+from gpuprox._compiler.folds import Folded
 from gpuprox._compiler.loops import Jobs, Loop
 from gpuprox._compiler.reductions import (
     Condensed,
@@ -113,8 +113,8 @@ class Cpu(Backend):
                 return reductions.nearest(launch, best)
             case Within():
                 return reductions.within(launch, reduction)
-            case Fold():
-                return folds.fold(launch, reduction)
+            case Folded():
+                return folds.fold(self, launch, reduction)
         raise NotImplementedError(f"the CPU backend has no reduction {reduction!r}")
 
     def map_rows(self, job: Job) -> Rows:

@@ -11,7 +11,7 @@ import cupy
 
 from gpuprox._backends import from_matrix
 from gpuprox._backends.base import Backend, NanWatch, Tuning
-from gpuprox._backends.cuda import loops, lower, namespace, search, tree_search, tuning
+from gpuprox._backends.cuda import folds, loops, lower, namespace, search, tree_search, tuning
 from gpuprox._backends.cuda.column_products import column_products
 from gpuprox._backends.cuda.device import Device, checked_number
 from gpuprox._backends.cuda.elementwise import column_sums, elementwise
@@ -20,7 +20,7 @@ from gpuprox._backends.cuda.launch import Launch
 from gpuprox._backends.cuda.top_k import GpuTopK, LongTopK, SelectedTopK
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.tree import NearestInTree, WithinInTree
-from gpuprox._compiler.folds import Fold
+from gpuprox._compiler.folds import Folded
 from gpuprox._compiler.reductions import Condensed, Matrix, Nearest, Paired, Reduction, SumOverY, Within
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
@@ -76,8 +76,10 @@ class Cuda(Backend):
                 return tree_search.nearest(self, self.gpu, job, reduction)
             case WithinInTree():
                 return tree_search.within(self, self.gpu, job, reduction)
-            case Fold():
+            case Folded() if job.x.is_sparse:
                 return from_matrix.fold(self, job, reduction)
+            case Folded():
+                return folds.fold(self, self.gpu, job, reduction)
         raise NotImplementedError(f"the CUDA backend has no reduction {reduction!r}")
 
     def map_rows(self, job: Job) -> Rows:
