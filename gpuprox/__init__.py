@@ -3,6 +3,7 @@
 from gpuprox import features
 from gpuprox._measures import measures
 from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox.aggregates import aggregate, contributions, silhouette
 from gpuprox.association._information import conditional_entropy, entropy, joint_entropy, mutual_information
 from gpuprox.association._linear import correlation, covariance, inverse_covariance
 from gpuprox.association._mic import Mine, mic, mine
@@ -21,12 +22,14 @@ __all__ = [
     "RadiusNeighbors",
     "Reference",
     "TopPairs",
+    "aggregate",
     "blocks",
     "cdist",
     "check_distance",
     "check_similarity",
     "combine",
     "conditional_entropy",
+    "contributions",
     "correlation",
     "covariance",
     "entropy",
@@ -43,6 +46,7 @@ __all__ = [
     "pdist",
     "radius_neighbors",
     "rescale",
+    "silhouette",
     "similarity",
     "squareform",
     "squash",

@@ -15,6 +15,7 @@ FUNCTIONS = {
     "similarity": lambda x, y: gp.similarity(x, y),
     "paired": lambda x, y: gp.paired_distances(x, y[:1] * x**2),
     "knn": lambda x, y: gp.knn(x, y, k=2).distances,
+    "aggregate": lambda x, y: gp.aggregate(x, y, how="logsumexp", values=y[:, :2]),
     "own measure": lambda x, y: gp.cdist(x, y, soergel),
 }
 

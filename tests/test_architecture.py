@@ -15,7 +15,7 @@ LAYERS = [
     "features",
     "association",
     "axioms",
-    "pairwise neighbors transforms",
+    "pairwise neighbors aggregates transforms",
     "reference",
     "_calls",
     "_results _measures",

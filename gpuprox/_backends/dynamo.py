@@ -14,7 +14,7 @@ import torch
 
 from gpuprox.measure import Measure
 
-_TRACEABLE = ("cdist", "pdist", "similarity", "paired_distances", "mahalanobis", "knn")
+_TRACEABLE = ("cdist", "pdist", "similarity", "paired_distances", "mahalanobis", "knn", "aggregate", "contributions")
 _LITERALS = (torch.Tensor, str, int, float, bool, type(None), torch.dtype, torch.device)
 _SEQUENCES = list, tuple  # older versions of Dynamo cannot trace a union of types
 _HANDLE = "gpuprox object"
@@ -72,7 +72,8 @@ def call(function: Callable[..., Any], name: str, arguments: Sequence[Any], opti
     """Any call that cannot be recorded breaks the graph, and runs as it does with no compiler."""
     values = [value for value in (*arguments, *options.values()) if not isinstance(value, Measure)]
     has_tensors = any(isinstance(value, torch.Tensor) for value in values)
-    if not (name in _TRACEABLE and has_tensors and _is_literal(values)):
+    has_labels = options.get("by") is not None  # they decide the shape of the result
+    if has_labels or not (name in _TRACEABLE and has_tensors and _is_literal(values)):
         return _call_outside_graph(function, arguments, options)
     encoded_options = {name: _encoded(value) for name, value in options.items()}
     return _call_in_graph(name, *[_encoded(value) for value in arguments], **encoded_options)
