@@ -118,6 +118,8 @@ def cases():
         yield beside_cdist(rng, *shape)
     for labels in (5, 2500):
         yield beside_cdist(rng, 5000, 5000, 32, "mean", labels=labels)
+    for n, m in (64, 200_000), (4, 1_000_000):
+        yield beside_cdist(rng, n, m, 32, labels=10)
     for columns in (1, 8, 64):
         yield beside_cdist(rng, 5000, 5000, 32, columns=columns)
     yield gower_case(rng, 100_000)

@@ -61,6 +61,11 @@ def _on_backend(backend: Backend, array: np.ndarray, dtype: Any) -> Array:
     return backend.xp.asarray(array, dtype=dtype, device=backend.device)
 
 
+def _can_write_to(folds: Array) -> bool:
+    """With many labels, a copy would take half as long as measuring."""
+    return library(folds) in ("numpy", "cupy")
+
+
 def _own_means(backend: Backend, shares: Array, sizes: np.ndarray, codes: np.ndarray) -> Array:
     """Each row's mean over the other rows of its label, or 0 if there are none.
 
@@ -74,9 +79,9 @@ def _own_means(backend: Backend, shares: Array, sizes: np.ndarray, codes: np.nda
 
 
 def _with_own(backend: Backend, folds: Array, codes: np.ndarray, own: Array) -> Array:
-    """With `own` in place of the result for each row's own label. NumPy's and CuPy's arrays are written to."""
+    """With `own` in place of the result for each row's own label. This may write to `folds`."""
     labels = _on_backend(backend, codes, backend.index_dtype)
-    if library(folds) not in ("numpy", "cupy"):
+    if not _can_write_to(folds):
         return backend.xp.where(backend.arange(folds.shape[-3])[:, None, None] == labels, own, folds)
     folds.swapaxes(-3, -2)[..., labels, backend.arange(len(codes))] = own[..., 0, :, :]
     return folds
@@ -103,7 +108,8 @@ def _divided(count: int, backend: Backend, sums: Array, rows: slice) -> Array:
 
 def _means_by_label(sizes: np.ndarray, codes: np.ndarray | None, backend: Backend, sums: Array, rows: slice) -> Array:
     """`codes` are those of a self-join, in which a row's own label has one term less."""
-    shares = sums / _on_backend(backend, sizes[:, None, None], sums.dtype)
+    counts = _on_backend(backend, sizes[:, None, None], sums.dtype)
+    shares = backend.xp.divide(sums, counts, out=sums) if _can_write_to(sums) else sums / counts
     if codes is None:
         return shares
     is_alone = _on_backend(backend, sizes[codes[rows]] == 1, backend.xp.bool)

@@ -21,6 +21,8 @@ from gpuprox._compiler.graph import Node, on_fast_path, rewrite, with_args
 
 State = Sequence[Value]
 
+_PREFETCHED_BYTES = (0, 64, 128)  # the first lines of the cache that a row takes
+
 
 class FoldArguments(NamedTuple):
     """What a step's `fold` points at. Its `out` has the shape (parts of the state, batch, slot, column, query)."""
@@ -217,11 +219,22 @@ class QueriesInLanes(_Folding):
         self.batch = self.batch._replace(x=_InOrder(self.kernel, self.batch.x, self.arguments.order))
         for run_start in code.range(step.x_start, step.x_stop, self.RUN_ROWS):
             run_stop = (run_start + self.RUN_ROWS).at_most(step.x_stop)
+            self._prefetch(run_stop)
             for left in code.range(self.y_start, self.y_stop, self.tile_width):
                 buffer = self.buffer(run_start, left, self.RUN_ROWS, self.tile_width)
                 for i in code.range(run_start, run_stop, self.tile.rows):
                     self.measure_tile(i, run_stop, left, buffer)
                 self._fold_buffer(buffer, run_stop)
+
+    def _prefetch(self, run_start: Value) -> None:
+        """The processor cannot foresee rows that are taken in another order. It follows each once it has begun."""
+        if self.kernel.layout_type.is_sparse:
+            return
+        with self.code.when(self.arguments.order != 0):
+            for i in self.code.range(run_start, (run_start + self.RUN_ROWS).at_most(self.kernel.step.x_stop)):
+                row = Pointer(self.batch.x.row(i).values.address, "i8")
+                for offset in _PREFETCHED_BYTES:
+                    (row + offset).prefetch()
 
     def _fold_buffer(self, buffer: _Buffer, run_stop: Value) -> None:
         queries = [buffer.left + vector * self.lanes for vector in range(self.tile.vectors)]
