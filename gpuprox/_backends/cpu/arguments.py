@@ -62,6 +62,8 @@ class Step(NamedTuple):
     tree: Any = 0  # its table of levels
     tree_top: Any = 0  # the number of its last level
     queries_are_rows: Any = 0  # whether they are those of the tree, in its order
+    # For a fold.
+    fold: Any = 0  # its `FoldArguments`
 
 
 class Scratch(NamedTuple):
