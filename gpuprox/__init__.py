@@ -2,7 +2,7 @@
 
 from gpuprox import features
 from gpuprox._measures import measures
-from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox._results import Neighbors, RadiusNeighbors, SpanningTree
 from gpuprox.aggregates import aggregate, contributions, silhouette
 from gpuprox.association._information import conditional_entropy, entropy, joint_entropy, mutual_information
 from gpuprox.association._linear import correlation, covariance, inverse_covariance
@@ -10,7 +10,7 @@ from gpuprox.association._mic import Mine, mic, mine
 from gpuprox.association._top_pairs import TopPairs, top_pairs
 from gpuprox.axioms import check_distance, check_similarity
 from gpuprox.measure import Measure
-from gpuprox.neighbors import knn, radius_neighbors
+from gpuprox.neighbors import knn, radius_neighbors, spanning_tree
 from gpuprox.pairwise import blocks, cdist, mahalanobis, paired_distances, pdist, similarity, squareform
 from gpuprox.reference import Reference
 from gpuprox.transforms import combine, rescale, squash, symmetrize, to_dissimilarity, to_similarity
@@ -21,6 +21,7 @@ __all__ = [
     "Neighbors",
     "RadiusNeighbors",
     "Reference",
+    "SpanningTree",
     "TopPairs",
     "aggregate",
     "blocks",
@@ -48,6 +49,7 @@ __all__ = [
     "rescale",
     "silhouette",
     "similarity",
+    "spanning_tree",
     "squareform",
     "squash",
     "symmetrize",

@@ -18,7 +18,7 @@ from gpuprox._pairwise.call import Call, read_rows
 from gpuprox._pairwise.comparison import batch_shape_of
 from gpuprox._pairwise.labels import LabelFilter
 from gpuprox._pairwise.searches import CappedRadiusCollector, NearestCollector, RadiusCollector
-from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox._results import Neighbors, RadiusNeighbors, SpanningTree
 from gpuprox._types import Array
 from gpuprox.measure import Measure
 
@@ -124,6 +124,10 @@ def neighbors_within(
     if max_neighbors is not None and count_of(max_neighbors, "max_neighbors") < reference_size:
         collector = CappedRadiusCollector(radius, min_similarity, labels, int(max_neighbors))
     return RadiusNeighbors(*call.search(collector))._of(reference_size, call.is_self_join)
+
+
+def minimum_spanning_tree(call: Call, min_samples: int | None) -> SpanningTree:
+    return SpanningTree(*call.spanning_tree(1 if min_samples is None else count_of(min_samples, "min_samples")))
 
 
 def distances_from_mean(X: Array, reference: Array | None, options: Mapping[str, Any]) -> Array:

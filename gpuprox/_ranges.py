@@ -35,3 +35,12 @@ def block_of_each_row(xp: Any, starts: Any, count: int) -> Any:
     if isinstance(starts, np.ndarray):  # several times as quick, but not every library can repeat by an array
         return np.arange(len(starts) - 1).repeat(np.diff(starts))
     return xp.searchsorted(starts, xp.arange(count, dtype=starts.dtype, device=starts.device), side="right") - 1
+
+
+def rows_of_blocks(xp: Any, starts: Any, ends_when_joined: Any) -> tuple[Any, Any]:
+    """The rows of blocks that start anywhere, one block after another: the number of each one's block, and the row.
+
+    `ends_when_joined` is the running total of the blocks' lengths, from 0.
+    """
+    blocks = block_of_each_row(xp, ends_when_joined, int(ends_when_joined[-1]))
+    return blocks, xp.arange(len(blocks)) + (starts - ends_when_joined[:-1])[blocks]

@@ -165,3 +165,39 @@ class RadiusNeighbors(_Within, _Graph):
     >>> found.indices[found.indptr[1] : found.indptr[2]]
     array([0, 2])
     """
+
+
+class SpanningTree(NamedTuple):
+    """Edge e joins the rows `first[e]` and `second[e]`, of which the first is lower. The shortest edges come first.
+
+    >>> tree = gp.spanning_tree([[0], [9], [1], [7]])
+    >>> tree.linkage()
+    array([[0., 2., 1., 2.],
+           [1., 3., 2., 2.],
+           [4., 5., 6., 4.]])
+    """
+
+    first: Array
+    second: Array
+    distances: Array
+
+    def linkage(self) -> np.ndarray:
+        """The single-linkage matrix that SciPy's `fcluster` and `dendrogram` take. It is always a NumPy array."""
+        first, second, distances = map(to_host, self)
+        row_count = len(first) + 1
+        parents = list(range(2 * row_count - 1))  # the rows, and then the cluster that each edge makes
+        sizes = [1] * row_count
+
+        def cluster_of(member: int) -> int:
+            while parents[member] != member:
+                parents[member] = parents[parents[member]]
+                member = parents[member]
+            return member
+
+        joined = []
+        for a, b in zip(map(cluster_of, first.tolist()), map(cluster_of, second.tolist())):
+            parents[a] = parents[b] = len(sizes)
+            sizes.append(sizes[a] + sizes[b])
+            joined += [a, b]
+        clusters = np.sort(np.reshape(joined, (-1, 2)), axis=1)
+        return np.column_stack([clusters, distances, sizes[row_count:]]).astype(float, copy=False)

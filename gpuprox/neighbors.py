@@ -1,13 +1,13 @@
-"""Exact searches, which never hold the whole matrix."""
+"""Exact searches and spanning trees, which never hold the whole matrix."""
 
 from __future__ import annotations
 
 from typing import Any, Unpack
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._calls import call_of, nearest_neighbors, neighbors_within
+from gpuprox._calls import call_of, minimum_spanning_tree, nearest_neighbors, neighbors_within
 from gpuprox._inputs.options import Options
-from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox._results import Neighbors, RadiusNeighbors, SpanningTree
 from gpuprox._types import Array
 from gpuprox.reference import Metric
 
@@ -60,3 +60,18 @@ def radius_neighbors(
     RadiusNeighbors(distances=array([0. , 0.5]), indices=array([2, 1]), indptr=array([0, 2]))
     """
     return neighbors_within(call_of(X, Y, metric, options), radius, min_similarity, max_neighbors, same, different)
+
+
+@on_data_device
+def spanning_tree(
+    X: Array, metric: Metric = "euclidean", *, min_samples: int | None = None, **options: Unpack[Options]
+) -> SpanningTree:
+    """The exact minimum spanning tree of the rows, under any symmetric measure. Ties are broken by index.
+
+    With `min_samples` it is HDBSCAN's tree: an edge is at least as long as the core distance of each of its rows, which
+    is that to its `min_samples`-th nearest row, counting itself. It takes the options of `cdist`.
+
+    >>> gp.spanning_tree([[0], [9], [1], [7]])
+    SpanningTree(first=array([0, 1, 2]), second=array([2, 3, 3]), distances=array([1., 2., 6.]))
+    """
+    return minimum_spanning_tree(call_of(X, None, metric, options), min_samples)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, Unpack
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._calls import cache_of, nearest_neighbors, neighbors_within, similarities
+from gpuprox._calls import cache_of, minimum_spanning_tree, nearest_neighbors, neighbors_within, similarities
 from gpuprox._inputs.arrays import snapshot
 from gpuprox._inputs.options import Options, Resources
 from gpuprox._pairwise.aggregates import aggregated, silhouettes
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call
-from gpuprox._results import Neighbors, RadiusNeighbors
+from gpuprox._results import Neighbors, RadiusNeighbors, SpanningTree
 from gpuprox._types import Array
 from gpuprox.measure import Measure
 
@@ -128,6 +128,11 @@ class Reference:
     def silhouette(self, labels: Any, **resources: Unpack[Resources]) -> Array:
         """The silhouette of each row of the reference, in these clusters. See `gpuprox.silhouette`."""
         return silhouettes(Call(self._cache, None, resources), labels)
+
+    @on_data_device
+    def spanning_tree(self, *, min_samples: int | None = None, **resources: Unpack[Resources]) -> SpanningTree:
+        """The minimum spanning tree of the reference's rows. See `gpuprox.spanning_tree`."""
+        return minimum_spanning_tree(Call(self._cache, None, resources), min_samples)
 
 
 Metric: TypeAlias = str | Measure | Reference

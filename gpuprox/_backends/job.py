@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuprox._compiler.program import Program
 from gpuprox._inputs.limits import Limits
-from gpuprox._ranges import Block
+from gpuprox._ranges import Block, rows_of_blocks
 from gpuprox._types import Array, Namespace, broadcast_shapes
 
 NO_DIAGONAL = -(2**62)  # what a kernel is told to skip when no pair is to be skipped
@@ -30,6 +30,12 @@ class Csr:
         """A block of rows, as `[..., start:stop, :]` gives of a dense array."""
         rows = key[1]
         return Csr(self.data, self.indices, self.indptr[rows.start : rows.stop + 1], self.shape[1])
+
+    def take(self, xp: Namespace, index: Array) -> Csr:
+        starts = self.indptr[index]
+        indptr = xp.cumulative_sum(self.indptr[index + 1] - starts, include_initial=True)
+        _, places = rows_of_blocks(xp, starts, indptr)
+        return Csr(self.data[places], self.indices[places], indptr, self.shape[1])
 
 
 class Rows(NamedTuple):
@@ -58,9 +64,9 @@ class Rows(NamedTuple):
         rows = slice(start, min(stop, self.count))
         return Rows(*(None if array is None else array[..., rows, :] for array in self))
 
-    def take(self, index: Array) -> Rows:
-        """For dense rows of NumPy and CuPy."""
-        return Rows(*(None if array is None else array.take(index, axis=-2) for array in self))
+    def take(self, xp: Namespace, index: Array) -> Rows:
+        values = self.values.take(xp, index) if self.is_sparse else xp.take(self.values, index, axis=-2)
+        return Rows(values, None if self.stats is None else xp.take(self.stats, index, axis=-2))
 
     def contiguous(self, xp: Namespace) -> Rows:
         """For NumPy and CuPy. A block of rows with batch axes is not contiguous."""

@@ -88,7 +88,7 @@ def within_if_quicker(search: SearchJob, radius: float, reduction: Within) -> Pa
 
     found = []
     for queries, y_index in groups:
-        of_group = job._replace(x=job.x.take(queries), y_index=y_index, diagonal=None, is_symmetric=False)
+        of_group = job._replace(x=job.x.take(xp, queries), y_index=y_index, diagonal=None, is_symmetric=False)
         i, j, values = backend.run(of_group, Within(reduction.bounds[queries], reduction.counter))
         pairs = Pairs(queries[i], j, values)
         found.append(pairs if job.diagonal is None else pairs.where(j != pairs.i + job.diagonal))

@@ -10,8 +10,7 @@ from gpuprox._compiler.graph import Node, node
 from gpuprox._compiler.monotone import SLACK, lower_bound
 from gpuprox._compiler.program import PLAIN_SUM_TERMS
 from gpuprox._compiler.trace import Symbol, leaf
-from gpuprox._pairwise.fitting import Fit
-from gpuprox._pairwise.labels import LabelRule
+from gpuprox._pairwise.search_job import SearchJob, at_least_floors
 
 EMBEDDING_ERROR = "embedding_error"  # the scalar by which rounding may have moved two embedded rows apart
 
@@ -26,8 +25,8 @@ def _by_embedding(programs: MeasurePrograms, first_stat: int) -> Node:
 
 
 @lru_cache(maxsize=256)
-def _bound(
-    programs: MeasurePrograms, nonnegative: frozenset[Node], has_long_sums: bool, labels: LabelRule, stat_count: int
+def _of_distance(
+    programs: MeasurePrograms, nonnegative: frozenset[Node], has_long_sums: bool, stat_count: int
 ) -> Node | None:
     xp, exact = programs.xp, programs.complete_distance
     if programs.measure.embedding:
@@ -40,12 +39,23 @@ def _bound(
     value = xp.where(Symbol(bound) > -math.inf, Symbol(bound), -math.inf)
     if bound is not exact:  # with any slack, copies of one row could never lose a tie together
         value = xp.repair(leaf("spread") == 0, Symbol(exact), value)
-    return labels.applied(value.node, of_boxes=True)
+    return value.node
 
 
-def box_bound(fit: Fit, labels: LabelRule, stat_count: int) -> Node | None:
-    """The `bound` of a `Descent`, if the measure has one. An embedding's coordinates follow `stat_count` statistics."""
-    nonnegative = {node("scalar", value=name) for name, value in fit.scalars.items() if value >= 0}
-    if "w" in fit.programs.keywords:
-        nonnegative.add(fit.programs.keywords["w"].node)
-    return _bound(fit.programs, frozenset(nonnegative), fit.width > PLAIN_SUM_TERMS, labels, stat_count)
+@lru_cache(maxsize=32)
+def _nonnegative_leaves(scalars: tuple[tuple[str, float], ...], weights: Node | None) -> frozenset[Node]:
+    leaves = {node("scalar", value=name) for name, value in scalars if value >= 0}
+    return frozenset(leaves if weights is None else leaves | {weights})
+
+
+def box_bound(search: SearchJob) -> Node | None:
+    """The `bound` of a `Descent`, if the measure has one. An embedding's coordinates follow the job's statistics."""
+    fit = search.fit
+    weights = fit.programs.keywords["w"].node if "w" in fit.programs.keywords else None
+    nonnegative = _nonnegative_leaves(tuple(fit.scalars.items()), weights)
+    bound = _of_distance(fit.programs, nonnegative, fit.width > PLAIN_SUM_TERMS, search.job.x.stat_count)
+    if bound is None:
+        return None
+    if search.floor_stat is not None:
+        bound = at_least_floors(bound, search.floor_stat)
+    return search.labels.applied(bound, of_boxes=True)

@@ -20,7 +20,10 @@ from gpuprox._pairwise.dtypes import choose_dtypes
 from gpuprox._pairwise.fitting import Fit
 from gpuprox._pairwise.folds import Aggregation, FoldCollector
 from gpuprox._pairwise.preparation import to_storage
+from gpuprox._pairwise.spanning_tree import spanning_edges
 from gpuprox._types import Array, drop_axes, dtype_name
+
+_NOT_A_MATRIX = "X must be a matrix of rows, got a vector: for one attribute, pass X[:, None]"
 
 
 def _dtype_of_out(out: Array, requested: str | None) -> str:
@@ -95,7 +98,8 @@ class Call:
         """`operands` are further arguments, which may need gradients. `unpacks` gives each bit its own column."""
         if self.is_dask:
             raise TypeError(
-                "between rows, Dask arrays work in cdist, similarity, the searches and aggregates: compute them first"
+                "between rows, Dask arrays work in cdist, similarity, knn, radius_neighbors, aggregate and silhouette: "
+                "compute them first"
             )
         request = self.cache.request
         arrays = {self.y.argument: self.y.array, self.x.argument: self.x.array}
@@ -137,6 +141,12 @@ class Call:
         comparison = self._comparison()
         return [comparison.route.from_backend(array) for array in comparison.run(collector)]
 
+    def spanning_tree(self, min_samples: int) -> list[Array]:
+        if self.y.is_vector:
+            raise ValueError(_NOT_A_MATRIX)
+        comparison = self._comparison()
+        return [comparison.route.from_backend(array) for array in spanning_edges(comparison, min_samples)]
+
     def fold(self, aggregation: Aggregation) -> Array:
         is_dropped = self.x.is_vector, *(False for _ in aggregation.result_shape)
         if self.is_dask:
@@ -168,7 +178,7 @@ class Call:
     def condensed(self) -> Array:
         comparison = self._comparison()
         if self.x.is_vector:
-            raise ValueError("X must be a matrix of rows, got a vector: for one attribute, pass X[:, None]")
+            raise ValueError(_NOT_A_MATRIX)
         out = self._checked_out(comparison, comparison.n * (comparison.n - 1) // 2)
         return self._result(comparison, comparison.run(matrices.CondensedCollector(out)))
 

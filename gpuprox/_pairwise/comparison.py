@@ -236,12 +236,20 @@ class Comparison:
         """One block of x against each block of the reference."""
         for y_start, y in self._y_blocks(max_y_rows):
             diagonal = (self.x_offset + x_start) - (self.y_offset + y_start) if self.is_self_join else None
-            job = self.fit.job(program, x, y, self.limits, diagonal)
-            if self._cannot_underflow(x, y):
-                # A total of 0 then means equal rows, which need no fallback.
-                smallest = float(np.finfo(program.compute_dtype).tiny)
-                job = job._replace(scalars={**job.scalars, "underflow_from": smallest})
-            yield BlockPair(job, x_start, y_start)
+            yield BlockPair(self._job(program, x, y, diagonal), x_start, y_start)
+
+    def whole_job(self, program: Program) -> Job:
+        """The self-join of the reference, which is prepared whole however large it is."""
+        rows = self.reference_rows()
+        return self._job(program, rows, rows, diagonal=0)
+
+    def _job(self, program: Program, x: Rows, y: Rows, diagonal: int | None) -> Job:
+        job = self.fit.job(program, x, y, self.limits, diagonal)
+        if not self._cannot_underflow(x, y):
+            return job
+        # A total of 0 then means equal rows, which need no fallback.
+        smallest = float(np.finfo(program.compute_dtype).tiny)
+        return job._replace(scalars={**job.scalars, "underflow_from": smallest})
 
     def index_of(self, job: Job) -> Index:
         """Only what is built for the whole of the reference can be kept."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from gpuprox._backends.base import Backend
 from gpuprox._backends.job import Job, Rows
-from gpuprox._compiler.graph import Node
+from gpuprox._compiler.graph import Node, constant, node
 from gpuprox._compiler.program import Program
-from gpuprox._compiler.trace import Symbol, Symbolic, leaf
+from gpuprox._compiler.trace import leaf
 from gpuprox._types import Array, Namespace, dtype_name
 
 _DIGIT_BASE = 2**24  # float32 holds all whole numbers up to this
@@ -38,7 +38,7 @@ class LabelRule(NamedTuple):
             differences += [leaf("spread", k) > 0 for k in self.different]
         if differences:
             tests.append(reduce(operator.or_, differences))
-        return Symbolic("").where(reduce(operator.and_, tests), Symbol(value), math.nan).node if tests else value
+        return node("where", reduce(operator.and_, tests).node, value, constant(math.nan)) if tests else value
 
 
 @lru_cache(maxsize=256)
@@ -80,12 +80,12 @@ class LabelFilter:
             own_digits = digits[start : start + rows.count].astype(job.program.compute_dtype)
             return with_stats(backend, rows, backend.xp.asarray(own_digits, device=backend.device))
 
-        x = labelled(job.x, self._x_digits, x_start)
-        y = x if job.y is job.x and self._is_shared and x_start == y_start else labelled(job.y, self._y_digits, y_start)
+        x = y = labelled(job.x, self._x_digits, x_start)
+        if not (job.y is job.x and self._is_shared and x_start == y_start):
+            y = labelled(job.y, self._y_digits, y_start)
         rule = self.rule.after(job.x.stat_count)
-        return job._replace(
-            program=_filtered(job.program, rule), x=x, y=y, is_symmetric=job.is_symmetric and y is x
-        ), rule
+        is_symmetric = job.is_symmetric and y is x
+        return job._replace(program=_filtered(job.program, rule), x=x, y=y, is_symmetric=is_symmetric), rule
 
 
 def _digits(codes: tuple[np.ndarray, ...] | None) -> list[tuple[np.ndarray, ...]]:

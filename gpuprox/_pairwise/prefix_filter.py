@@ -20,7 +20,7 @@ from gpuprox._compiler.reductions import Pairs
 from gpuprox._inputs.arrays import to_host
 from gpuprox._inputs.limits import Share
 from gpuprox._pairwise.search_job import SearchJob
-from gpuprox._ranges import block_of_each_row, blocks_by_work
+from gpuprox._ranges import block_of_each_row, blocks_by_work, rows_of_blocks
 from gpuprox._types import Array, Namespace
 
 # Costs, in pairs of the plain kernel.
@@ -108,9 +108,7 @@ def _is_worth_trying(search: SearchJob) -> bool:
 def _measured(search: SearchJob, rows: Array, starts: Array, lengths: Array, indexed_rows: Array) -> Pairs:
     """The distinct pairs of these rows of x with their runs of the index."""
     job, xp = search.job, search.backend.xp
-    ends = xp.cumulative_sum(lengths, include_initial=True)
-    runs = block_of_each_row(xp, ends, int(ends[-1]))
-    places = search.backend.arange(len(runs)) + (starts - ends[:-1])[runs]
+    runs, places = rows_of_blocks(xp, starts, xp.cumulative_sum(lengths, include_initial=True))
     pairs = xp.sort(rows[runs] * job.y.count + indexed_rows[places], stable=False)
     pairs = xp.concat([pairs[:1], pairs[1:][pairs[1:] != pairs[:-1]]])
     return search.measured(pairs // job.y.count, pairs % job.y.count)

@@ -71,8 +71,8 @@ def _nearest_by_label(search: SearchJob, k: int) -> Lists:
     y_groups = x_groups if job.x is job.y else rows_of_each_label(xp, y_labels, label_count)
     for queries, rows in zip(x_groups, y_groups):
         if len(queries) and len(rows):
-            x = job.x.take(queries)
-            of_label = job.unreported()._replace(x=x, y=x if rows is queries else job.y.take(rows))
+            x = job.x.take(xp, queries)
+            of_label = job.unreported()._replace(x=x, y=x if rows is queries else job.y.take(xp, rows))
             found, places = nearest(search.on(of_label)._replace(labels=search.labels._replace(same=())), k)
             distances[queries], indices[queries] = found, rows[places.clip(0, len(rows) - 1)]
         job.limits.report(len(queries) * job.y.count)
@@ -105,7 +105,7 @@ def _should_guess_radii(search: SearchJob, k: int) -> bool:
 def _guessed_radii(search: SearchJob, k: int) -> Array:
     job = search.job
     sampled = screening.spread_rows(search.backend, job.y.count, _SAMPLE_STEP)
-    of_sample = job.unreported()._replace(y=job.y.take(sampled), diagonal=None, is_symmetric=False)
+    of_sample = job.unreported()._replace(y=job.y.take(search.backend.xp, sampled), diagonal=None, is_symmetric=False)
     expected = k / _SAMPLE_STEP + (job.diagonal is not None)
     rank = math.ceil(expected + _SAFETY * math.sqrt(expected) + 2)
     distances, _ = _nearest_at_once(search.on(of_sample), rank)

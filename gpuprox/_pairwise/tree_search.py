@@ -14,6 +14,7 @@ from gpuprox._compiler.graph import Node
 from gpuprox._compiler.reductions import Matrix, Nearest
 from gpuprox._pairwise.box_bounds import EMBEDDING_ERROR, box_bound
 from gpuprox._pairwise.comparison import Comparison
+from gpuprox._pairwise.index import Index
 from gpuprox._pairwise.kd_tree import Points, kd_order, tree_of
 from gpuprox._pairwise.labels import with_stats
 from gpuprox._pairwise.search_job import SearchJob
@@ -24,7 +25,7 @@ _MAX_ROWS = 2**31 - 1  # for 32-bit indices
 _NARROW = 4  # columns, in which a tree prunes well whatever the data. So it does in more, if the rows are many
 _LEAST_NEIGHBOURS = 10  # fewer do not let a query visit many fewer leaves
 _MAX_WIDTH = 1024
-_KEPT_QUERIES = 2**16  # that a kept reference is taken to serve
+_ORDERING_SHARE = 3 / 4  # of the cost of building
 _BUILD_COST_PER_COLUMN = 1 / 16  # of a row's own
 _ROW_COPIES, _BYTES_BESIDE_A_ROW = 3, 48  # while a tree is built
 _LARGEST_COORDINATE = 1e37  # that rows are split by, so that differences are finite
@@ -72,6 +73,7 @@ class _Planner:
         self.xp = search.backend.xp
         self.limits = search.job.limits.unreported
         self.embedding = search.fit.measure.embedding
+        self._orders = Index(self.backend, is_kept=False) if search.labels.same else search.built
         assert search.backend.tuning.trees
         self.tuning = search.backend.tuning.trees
 
@@ -125,18 +127,16 @@ class _Planner:
         points.coordinates.clip(-_LARGEST_COORDINATE, _LARGEST_COORDINATE, out=points.coordinates)
         return chosen[kd_order(self.backend, points, leaf_rows, self.limits)], largest
 
-    def _tree(self, rows: Rows, column_scales: Array | None) -> tuple[Tree, float] | None:
-        order, largest = self._order(rows, column_scales, self.tuning.leaf_rows)
-        if not len(order):
-            return None
-        return tree_of(self.backend, table_of(self.xp, rows), order, self.tuning.leaf_rows), largest
+    def _tree(self, rows: Rows, order: Array) -> Tree:
+        return tree_of(self.backend, table_of(self.xp, rows), order, self.tuning.leaf_rows)
 
     def build(self, y: Rows) -> _Built | None:
-        column_scales = self._column_scales()
-        if (built := self._tree(y, column_scales)) is None:
+        """The order depends on no labels but those of `same`, so it may outlive the tree."""
+        column_scales = self._orders.get("column scales", self._column_scales)
+        order, largest = self._orders.get("order", partial(self._order, y, column_scales, self.tuning.leaf_rows))
+        if not len(order):
             return None
-        tree, largest = built
-        return _Built(self.backend.stored_tree(tree, y.width), tree.order, column_scales, largest)
+        return _Built(self.backend.stored_tree(self._tree(y, order), y.width), order, column_scales, largest)
 
     # The choice.
 
@@ -153,7 +153,10 @@ class _Planner:
         job, xp = self.job, self.xp
         x, y = _sampled(xp, job.x, _TRIAL_QUERIES), _sampled(xp, job.y, sample_rows)
         trial = Job(job.program, x, y, job.column_operands, job.scalars, self.limits)
-        if not self._has_contrast(trial, k) or (built := self._tree(trial.y, self._column_scales())) is None:
+        if not self._has_contrast(trial, k):
+            return 1
+        order, _ = self._order(y, self._column_scales(), self.tuning.leaf_rows)
+        if len(order) <= self.tuning.leaf_rows:
             return 1
         reach = xp.full(x.count, self.search.max_distance)
         if k:
@@ -161,7 +164,7 @@ class _Planner:
             best = self.backend.top_k((x.count,), 1 + k * y.count // job.y.count + itself, job.program.result_dtype)
             self.backend.run(trial, Nearest(best))
             reach = xp.minimum(reach, best.bounds())
-        leaves = built[0].levels[0]
+        leaves = self._tree(y, order).levels[0]
         low, high = (_spread_sample(corners, _TRIAL_LEAVES) for corners in (leaves.low, leaves.high))
         queries = table_of(xp, trial.x)[:, None]
         bounds = bounds_between(self.backend, trial, self.bound, (queries, queries), (low, high))
@@ -173,13 +176,16 @@ class _Planner:
     def is_quicker(self, k: int, scan_cost: float) -> bool:
         """Costs are for each row of y, and are counted in plain pairs."""
         search, job = self.search, self.job
-        is_kept = search.built_trees is search.built and search.built.is_kept
-        queries = max(search.query_count, _KEPT_QUERIES * is_kept)
+        queries = search.query_count
         pair_terms = job.x.width * job.program.term_cost + job.program.finish_cost
         if job.x.count * job.y.count * pair_terms < self.tuning.min_terms:
             return False
         row_cost = self.tuning.build_terms_per_row * (1 + job.x.width * _BUILD_COST_PER_COLUMN) / pair_terms
         build_cost = row_cost + self.tuning.build_terms / (pair_terms * job.y.count)
+        if "order" in self._orders:
+            build_cost *= 1 - _ORDERING_SHARE
+        if "tree" in search.built_trees:
+            build_cost = 0
         entering_share = k * math.log(1 + job.y.count / max(1, k)) / job.y.count  # of a scan's pairs, into a list
         saving = queries * (scan_cost + entering_share * self.tuning.entry_terms / pair_terms) - build_cost
         rows_per_corner = job.y.count / 2.0 ** min(job.x.width, 64)
@@ -211,10 +217,12 @@ class _Planner:
             size = 1 + self.embedding.unit * max(largest, built.largest_value)
             error = _EMBEDDING_ROUNDING * float(np.finfo(job.program.compute_dtype).eps) * size
             job = job._replace(x=x, scalars={**job.scalars, EMBEDDING_ERROR: error})
-        max_values = xp.full(x.count, self.search.max_distance, dtype=job.program.result_dtype)
-        return job, Descent(
-            built.stored, self.bound, self.backend.arange(x.count) if queries is None else queries, max_values
-        )
+        if queries is None:
+            queries = self.backend.arange(x.count)
+        max_values = self.search.max_values
+        if max_values is None:
+            max_values = xp.full(x.count, self.search.max_distance, dtype=job.program.result_dtype)
+        return job, Descent(built.stored, self.bound, queries, max_values)
 
 
 def _spread_sample(array: Array | None, size: int) -> Array:
@@ -237,7 +245,7 @@ def descent_if_quicker(search: SearchJob, k: int, scan_cost: float) -> tuple[Job
         return None
     if limits.is_memory_given and not search.built.is_kept and job.y.count * _bytes_per_row(fit.width) > limits.memory:
         return None
-    bound = box_bound(fit, search.labels, job.x.stat_count)
+    bound = box_bound(search)
     if bound is None or (not k and search.max_distance == math.inf):
         return None
     planner = _Planner(search, bound)

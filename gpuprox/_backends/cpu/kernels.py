@@ -160,6 +160,8 @@ class AllPairs:
             return layout.value(needs_fallback, cell) | self._may_be_within(fast_path, bound, cell)
         if n.op == "where" and n.args[2] is constant(math.nan):  # as for a filter by labels
             return layout.value(n.args[0], cell) & self._may_be_within(n.args[1], bound, cell)
+        if n.op == "maximum":
+            return self._may_be_within(n.args[0], bound, cell) & self._may_be_within(n.args[1], bound, cell)
         if n.op == "sqrt":  # the bound is widened, since several squares share a root
             return self._may_be_within(n.args[0], bound * bound * (1 + 1e-6) + 1e-37, cell)
         return layout.value(n, cell).to(layout.compute_type) <= bound
