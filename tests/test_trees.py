@@ -52,7 +52,7 @@ def descents(monkeypatch, spy):
     monkeypatch.setattr(tree_search._Planner, "is_quicker", lambda *_: True)
     monkeypatch.setattr(tree_search, "_MIN_ROWS", 1)
     tuning = Cpu().tuning
-    trees = tuning.trees._replace(subtree_rows=256, min_ordered_queries=100)
+    trees = tuning.trees._replace(subtree_rows=256, min_ordered_rows=100)
     monkeypatch.setattr(Cpu, "tuning", tuning._replace(trees=trees))
     return spy(tree_search._Planner, "descent")
 
@@ -217,7 +217,7 @@ def test_the_data_decides(spy, rng):
     assert len(chosen) == 2
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "equal", "one stretched", "outliers"])
+@pytest.mark.parametrize("kind", [*KINDS, "equal", "one stretched", "outliers", "flags"])
 def test_no_kind_of_data_makes_a_search_quadratic(spy, kind, rng):
     """A query must visit the leaves whose bound and first index come before its k-th neighbour."""
     rows = points(rng, kind, 20_000, 3).astype("float32")
@@ -226,6 +226,8 @@ def test_no_kind_of_data_makes_a_search_quadratic(spy, kind, rng):
         rows[:] = 1
     elif kind == "one stretched":
         rows[:, 1] *= 1e6
+    elif kind == "flags":
+        rows[:, 1:] = 20 * (rows[:, 1:] > 1.7)
     elif kind == "outliers":
         rows[::100, 0] = -1e30
     trees, descents = spy(tree_search, "tree_of"), spy(tree_search._Planner, "descent")

@@ -13,6 +13,8 @@ from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace
 
 _SAMPLED_ROWS = 16  # of a node, to find its longest side
+_SAMPLED_NODES, _MAX_TIED_SHARE = 64, 1 / 4  # to see whether many rows tie along it
+_TIE_BREAKER = 2**-12
 _MAGNITUDE_BITS = 2**63 - 1
 
 
@@ -26,19 +28,32 @@ class Points(NamedTuple):
         return Points(*(None if array is None else xp.take(array, rows, axis=0) for array in self))
 
 
-def _longest_sides(xp: Namespace, coordinates: Array, nodes: Array) -> Array:
+def _along(coordinates: Array, nodes: Array, sides: Array) -> Array:
+    """Each row's coordinate along its node's side. It is taken from one of them, so that its leading bits count."""
+    places = nodes * coordinates.shape[1]
+    places += sides[:, None]
+    values = coordinates.ravel().take(places).astype("float64", copy=False)
+    values -= values[:, values.shape[1] // 4, None].copy()
+    return values
+
+
+def _along_longest_sides(xp: Namespace, coordinates: Array, nodes: Array) -> Array:
     step = max(1, nodes.shape[1] // _SAMPLED_ROWS)
     sample = xp.take(coordinates, nodes[:, ::step].T, axis=0)
-    return (sample.max(axis=0) - sample.min(axis=0)).argmax(axis=1)
+    lengths = sample.max(axis=0) - sample.min(axis=0)
+    longest = lengths.argmax(axis=1)
+    values = _along(coordinates, nodes, longest)
+    if (values[:_SAMPLED_NODES, ::step] == 0).mean() > _MAX_TIED_SHARE:
+        # Rows that tie, as in a column of flags, would be parted at random. The next longest side parts them instead.
+        lengths[xp.arange(len(nodes)), longest] = -1
+        values += _TIE_BREAKER * _along(coordinates, nodes, lengths.argmax(axis=1))
+    return values
 
 
 def _split(backend: Backend, points: Points, nodes: Array, sorted_groups: Array | None, lower_count: int) -> None:
     """Reorder the rows that each line of `nodes` lists, so that the `lower_count` lowest come first."""
-    xp, (row_count, width) = backend.xp, points.coordinates.shape
-    places = nodes * width
-    places += _longest_sides(xp, points.coordinates, nodes)[:, None]
-    values = points.coordinates.ravel().take(places).astype("float64", copy=False)
-    values -= values[:, lower_count // 2, None].copy()  # so that the leading bits tell close rows apart
+    xp, row_count = backend.xp, len(points.coordinates)
+    values = _along_longest_sides(xp, points.coordinates, nodes)
     if points.groups is not None and sorted_groups is not None:
         groups, at_the_cut = points.groups.take(nodes), sorted_groups[:, lower_count, None]
         values = xp.where(groups == at_the_cut, values, (groups - at_the_cut) * np.inf)
