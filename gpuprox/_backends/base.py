@@ -27,8 +27,8 @@ class TreeTuning(NamedTuple):
     leaf_rows: int
     subtree_rows: int
     """The rows that are ordered together, while they stay in the cache."""
-    min_ordered_queries: int
-    """The fewest queries that are put in the order of a tree of their own."""
+    min_ordered_rows: int
+    """The fewest on each side, for which queries are put in the order of a tree of their own."""
     min_terms: float
     """The least work of a scan for which even a tree that is already built is quicker."""
     build_terms: float

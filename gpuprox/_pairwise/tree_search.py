@@ -209,7 +209,7 @@ class _Planner:
             return None
         if job.y is job.x:
             queries, largest = built.order, built.largest_value
-        elif x.count >= self.tuning.min_ordered_queries:
+        elif min(x.count, job.y.count) >= self.tuning.min_ordered_rows:
             queries, largest = self._order(x, built.column_scales, max(_ORDERED_RUN, self.tuning.leaf_rows))
         else:
             queries, largest = self._comparable(x)

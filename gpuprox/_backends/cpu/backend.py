@@ -48,7 +48,7 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         trees=TreeTuning(
             leaf_rows=FAN_OUT,
             subtree_rows=2**15,
-            min_ordered_queries=4096,
+            min_ordered_rows=2**14,  # a smaller tree stays in the cache, and fewer queries share few leaves
             min_terms=0,
             build_terms=5e7,
             build_terms_per_row=8000,

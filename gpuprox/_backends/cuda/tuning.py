@@ -51,7 +51,7 @@ def tuning_of(capability: int) -> Tuning:
         trees=TreeTuning(
             leaf_rows=LEAF_ROWS,
             subtree_rows=2**62,
-            min_ordered_queries=0,
+            min_ordered_rows=0,
             min_terms=4e11,  # the plain kernel does this in the time of the few hundred launches of a tree
             build_terms=4e11,
             build_terms_per_row=2e5,
