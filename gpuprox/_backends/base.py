@@ -34,6 +34,8 @@ class TreeTuning(NamedTuple):
     build_terms: float
     """The terms that take as long as building any tree."""
     build_terms_per_row: float
+    reading_cost: float
+    """Of fetching a row of y in a scan, as a multiple of a pair. Few queries cannot share it."""
     entry_terms: float
     """Of each row that enters a query's list in a scan. A tree finds the nearest first, and so has few of these."""
     pair_cost: float

@@ -186,6 +186,7 @@ class _Planner:
             build_cost *= 1 - _ORDERING_SHARE
         if "tree" in search.built_trees:
             build_cost = 0
+        scan_cost *= 1 + self.tuning.reading_cost / job.x.count
         entering_share = k * math.log(1 + job.y.count / max(1, k)) / job.y.count  # of a scan's pairs, into a list
         saving = queries * (scan_cost + entering_share * self.tuning.entry_terms / pair_terms) - build_cost
         rows_per_corner = job.y.count / 2.0 ** min(job.x.width, 64)

@@ -52,6 +52,7 @@ def _tuning(has_byte_dot: bool) -> Tuning:
             min_terms=0,
             build_terms=5e7,
             build_terms_per_row=8000,
+            reading_cost=2.9,
             entry_terms=4000,
             pair_cost=4,
         ),

@@ -55,6 +55,7 @@ def tuning_of(capability: int) -> Tuning:
             min_terms=4e11,  # the plain kernel does this in the time of the few hundred launches of a tree
             build_terms=4e11,
             build_terms_per_row=2e5,
+            reading_cost=0,
             entry_terms=0,
             pair_cost=32,  # a whole leaf of queries visits what any of them must
         ),
