@@ -71,6 +71,8 @@ class Tuning(NamedTuple):
     """The fewest rows on each side for which they do."""
     max_kernel_product_width: int = 0
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
+    max_cached_product_columns: int = 0
+    """The most columns whose products are quickest a block of rows at a time, on our threads and in the cache."""
     max_kernel_projection_axes: int = 0
     """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
     fuses_elementwise: bool = False

@@ -15,10 +15,10 @@ from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
 from gpuprox._inputs.arrays import is_sparse, library
 from gpuprox._inputs.door import Data
-from gpuprox._inputs.limits import Share
+from gpuprox._inputs.limits import Limits, Share
 from gpuprox._inputs.options import read_request
 from gpuprox._measures import inner
-from gpuprox._numerics.blocks import map_fitting_rows, summarize_rows
+from gpuprox._numerics.blocks import map_fitting_rows, row_blocks, summarize_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.moments import column_moments
 from gpuprox._numerics.standardization import Standardization, nonzero_scale, standard_scores
@@ -157,7 +157,10 @@ def standardized_product(backend: Backend, x: Summarized, y: Summarized, result_
         left = standardized(x, block)
         return backend.column_products(left, left if y is x else standardized(y, block))
 
-    return _total(backend, map(product, blocks))
+    if max(x.values.shape[-1], y.values.shape[-1]) > backend.tuning.max_cached_product_columns:
+        return _total(backend, map(product, blocks))
+    cached_blocks = max(blocks, row_blocks(backend, x.values), row_blocks(backend, y.values), key=len)
+    return _total(backend, backend.map(product, cached_blocks, Limits()))
 
 
 def _finished(

@@ -60,6 +60,7 @@ def _tuning(has_byte_dot: bool) -> Tuning:
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
         screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
+        max_cached_product_columns=48,  # BLAS takes so narrow a product on one thread
         max_kernel_projection_axes=32,
         ranks_by_table=True,
         max_popcount_cells=600,
