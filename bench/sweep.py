@@ -4,6 +4,7 @@ import numpy as np
 
 import gpuprox as gp
 from bench.harness import Case, Part, agree, distance, faiss, jax, metrics, neighbors, pandas, peer, polars, torch
+from bench.sweep_groups import association, reductions, searches
 from gpuprox import features
 
 sparse, stats, pywt, da = peer("scipy.sparse"), peer("scipy.stats"), peer("pywt"), peer("dask.array")
@@ -202,5 +203,5 @@ def attributes(rng):
 
 
 def cases():
-    for group in (shapes, ways_in, other_rows, columns, attributes):
+    for group in (shapes, ways_in, other_rows, searches, reductions, columns, association, attributes):
         yield from group(np.random.default_rng(7))

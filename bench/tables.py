@@ -3,7 +3,9 @@
 import numpy as np
 
 import gpuprox as gp
-from bench.harness import Case, Part, distance, gower, metrics, pandas
+from bench.harness import Case, Part, distance, gower, metrics, pandas, peer
+
+gower_exp = peer("gower_exp")
 
 
 def mixed_table(rng, n):
@@ -23,8 +25,8 @@ def cases():
     yield Case(
         "Gower, from a DataFrame",
         lambda: gp.cdist(frame, metric="gower"),
-        {"gower": lambda: gower.gower_matrix(frame)},
-        100,
+        {"gower": lambda: gower.gower_matrix(frame), "gower_exp": lambda: gower_exp.gower_matrix(frame, n_jobs=-1)},
+        2,
     )
 
     whole = pandas.DataFrame(rng.normal(size=(2000, 500)))
