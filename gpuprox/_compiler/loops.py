@@ -1,7 +1,7 @@
 """The small language of irregular loops, each written once for Numba and for `cupyx.jit`.
 
 A loop is a Python function of flat pointers and 64-bit integers, and may call other such functions. It may use `//` and
-`%` only on numbers that are not negative.
+`%` only on numbers that are not negative, and `abs` and `math`'s `sqrt` only on 64-bit floats.
 
 Its first arguments say which jobs to run: a table and its length or, for `NumberedJobs`, the stage and the bounds of a
 range of numbers. Then come scratch space, the size of one worker's scratch, and a flag that asks it to stop. Its own
@@ -9,7 +9,8 @@ arguments follow.
 
 A worker is a thread on the CPU, and a warp on a GPU. The names below stand as they are on the CPU, where a worker has
 one lane. For a GPU they are replaced, so that the lanes of a warp share each loop that steps by `LANES`. All the lanes
-must reach a call of `sync`, `broadcast_chunk` or a vote together.
+must reach a call of `sync`, `broadcast_chunk` or a vote together. Jobs that are sequential have a thread for a worker
+on a GPU too, and their loop uses neither lanes nor chunks.
 """
 
 from __future__ import annotations
@@ -24,9 +25,10 @@ from gpuprox._ranges import Block
 
 Loop = Callable[..., None]
 
-# Plain 0 and 1 would be 32-bit in a CUDA kernel.
+# Plain numbers would be 32-bit in a CUDA kernel.
 ZERO = np.int64(0)
 ONE = np.int64(1)
+FLOAT_ZERO = np.float64(0)
 LANES = np.int64(1)
 CHUNK = np.int64(2048)  # the integers that a lane works on at a time, which stay in the nearest cache
 
@@ -39,6 +41,7 @@ class NumberedJobs(NamedTuple):
 
     counts: np.ndarray  # of jobs, as (stages, kinds)
     work: np.ndarray  # of one job of each kind
+    are_sequential: bool = False  # no job can be shared among lanes
 
     def blocks(self, stage: int, size: float, unit: int = 1) -> list[Block]:
         """Ranges of a stage's numbers that each hold about `size` of work. They start at multiples of `unit`."""
@@ -79,6 +82,21 @@ def offset(pointer: Any, places: Any) -> Any:
 def as_int32(pointer: Any) -> Any:
     """The same address, as a pointer to 32-bit integers."""
     raise NotImplementedError("only a compiled loop has pointers")
+
+
+def as_float64(pointer: Any) -> Any:
+    """The same address, as a pointer to 64-bit floats."""
+    raise NotImplementedError("only a compiled loop has pointers")
+
+
+def count_bits(word: Any) -> Any:
+    """How many of the 64 bits of an integer are set."""
+    raise NotImplementedError("only a compiled loop has words")
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """One of two 64-bit integers, for a condition that cannot be predicted. LLVM would make `if` a branch."""
+    raise NotImplementedError("only a compiled loop can do without a branch")
 
 
 def at_difference(table: Any, a: Any, b: Any) -> Any:
@@ -129,7 +147,7 @@ PLAIN_FUNCTIONS = (
     lane, first_job, job_step, sync, at_difference, increment,
     count_lanes, count_earlier_lanes, first_lane, chunk_length, broadcast_chunk,
 )  # fmt: skip
-"""Those that the CPU compiles as they stand. The others make pointers."""
+"""Those that the CPU compiles as they stand. The others need LLVM's own instructions."""
 
 
 def argument_types(jobs: Jobs, own_arguments: Sequence[Any]) -> tuple[str, ...]:

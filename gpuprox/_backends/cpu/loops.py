@@ -37,12 +37,13 @@ def _offset(pointer, places):  # type: ignore[no-untyped-def]  # Numba compares 
     return lambda pointer, places: _advanced(pointer, places)
 
 
+def _cast_pointer(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+    return builder.bitcast(given[0], context.get_value_type(signature.return_type))
+
+
 @intrinsic
 def _int32_pointer(_: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.bitcast(given[0], context.get_value_type(signature.return_type))
-
-    return _numba_type("int32*")(pointer), generate
+    return _numba_type("int32*")(pointer), _cast_pointer
 
 
 @overload(loops.as_int32)
@@ -51,12 +52,51 @@ def _as_int32(pointer):  # type: ignore[no-untyped-def]
 
 
 @intrinsic
+def _float64_pointer(_: Any, pointer: Any) -> Any:
+    return _numba_type("float64*")(pointer), _cast_pointer
+
+
+@overload(loops.as_float64)
+def _as_float64(pointer):  # type: ignore[no-untyped-def]
+    return lambda pointer: _float64_pointer(pointer)
+
+
+@intrinsic
+def _popcount(_: Any, word: Any) -> Any:
+    return numba.int64(numba.int64), lambda context, builder, signature, given: builder.ctpop(given[0])
+
+
+@overload(loops.count_bits)
+def _count_bits(word):  # type: ignore[no-untyped-def]
+    return lambda word: _popcount(word)
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """The same value, through empty assembly that hides from LLVM where it came from."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
+@intrinsic
+def _masked_choice(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        holds, first, second = given
+        mask = _opaque(builder, builder.sext(holds, first.type))  # LLVM would make a branch of a mask that it knew
+        return builder.add(second, builder.and_(builder.sub(first, second), mask))
+
+    return numba.int64(numba.boolean, numba.int64, numba.int64), generate
+
+
+@overload(loops.choose)
+def _choose(condition, if_true, if_false):  # type: ignore[no-untyped-def]
+    return lambda condition, if_true, if_false: _masked_choice(condition, if_true, if_false)
+
+
+@intrinsic
 def _chunk_on_stack(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         chunk = cgutils.alloca_once(builder, context.get_value_type(numba.int64), int(loops.CHUNK))
         chunk.align = _CACHE_LINE
-        # Empty assembly hides where it points. Otherwise LLVM fills it by vector gathers, which are slower than loads.
-        return builder.asm(ir.FunctionType(chunk.type, [chunk.type]), "", "=r,0", [chunk], side_effect=False)
+        return _opaque(builder, chunk)  # or LLVM fills it by vector gathers, which are slower than loads
 
     return _numba_type("int64*")(), generate
 
@@ -68,7 +108,7 @@ def _empty_chunk():  # type: ignore[no-untyped-def]
 
 @cache
 def _make_callable_from_loops(function: Callable[..., Any]) -> None:
-    register_jitable(forceinline=True)(function)
+    register_jitable(forceinline=True, error_model="numpy")(function)  # as on a GPU, a division by 0 does not raise
 
 
 def _numba_type(name: str) -> Any:
