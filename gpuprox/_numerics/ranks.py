@@ -45,12 +45,14 @@ def run_bounds(backend: Backend, is_start: Array) -> tuple[Array, Array]:
     return first, end
 
 
-def count_before(xp: Namespace, ordered: Array, length: int, values: Array, steps: int, or_equal: bool) -> Array:
+def count_before(
+    xp: Namespace, ordered: Array, length: int, values: Array, steps: int, or_equal: bool, count: Array = 0
+) -> Array:
     """How many of a sorted row lie below each value, by a binary search of `length.bit_length()` steps.
 
-    This is for `Backend.elementwise`, with `ordered` as a `Lookup`. Nothing lies below NaN.
+    This is for `Backend.elementwise`, with `ordered` as a `Lookup`. Other array code gives integer zeros as `count`.
+    Nothing lies below NaN.
     """
-    count: Array = 0
     for bit in reversed(range(steps)):
         longer = count + (1 << bit)
         last = xp.take_along_axis(ordered, xp.minimum(longer, length) - 1, axis=-1)
@@ -104,3 +106,38 @@ def average_ranks(backend: Backend, rows: Array, weights: Array | None = None, d
         first, end = (xp.take_along_axis(weight_before, places, axis=-1) for places in (first, end))
     ranks = xp.astype(backend.unsort(first + end, order), dtype) / 2
     return xp.where(xp.isnan(rows), math.nan, ranks) if xp.isdtype(rows.dtype, "real floating") else ranks
+
+
+def sums_below(
+    xp: Namespace, ranks: Array, start: Array, stop: Array, bound: Array, *weights: Array
+) -> tuple[Array, ...]:
+    """For each query, how many places from `start` to before `stop` have ranks below `bound`, and their `weights`.
+
+    Each row of `ranks` is a permutation, and has a row of queries. It takes one pass for each bit of a rank, as in a
+    wavelet matrix: between `start` and `stop` there stay only the ranks that agree with the bound in the higher bits.
+    """
+
+    def at(values: Array, places: Array) -> Array:
+        return xp.take_along_axis(values, places, axis=-1)
+
+    totals: list[Array] = [0] * (1 + len(weights))
+    for bit in reversed(range(ranks.shape[-1].bit_length())):
+        is_low = (ranks >> bit) & 1 == 0
+        is_bound_high = (bound >> bit) & 1 == 1
+        terms = [xp.astype(is_low, ranks.dtype), *(xp.where(is_low, line, 0.0) for line in weights)]
+        running = [xp.cumulative_sum(line, axis=-1, dtype=line.dtype, include_initial=True) for line in terms]
+        ends = [(at(sums, start), at(sums, stop)) for sums in running]
+        totals = [total + xp.where(is_bound_high, last - first, 0) for total, (first, last) in zip(totals, ends)]
+        low_count = running[0][..., -1:]
+        low_start, low_stop = ends[0]
+        start = xp.where(is_bound_high, low_count + start - low_start, low_start)
+        stop = xp.where(is_bound_high, low_count + stop - low_stop, low_stop)
+        low_first = marked_first(xp, is_low)
+        ranks = at(ranks, low_first)
+        weights = tuple(at(line, low_first) for line in weights)
+    return tuple(totals)
+
+
+def marked_first(xp: Namespace, marks: Array) -> Array:
+    """The order that puts the marked places before the others, and moves them no more than that."""
+    return xp.argsort(xp.astype(~marks, xp.int8), axis=-1, stable=True)

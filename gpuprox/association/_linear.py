@@ -15,12 +15,15 @@ from gpuprox._numerics.moments import Moments
 from gpuprox._numerics.whitening import Whitener
 from gpuprox._types import Array
 from gpuprox.association._call import ColumnCall
+from gpuprox.association._distance import DISTANCE
+from gpuprox.association._kendall import KENDALL
 from gpuprox.association._products import COVARIANCE, PEARSON, Linear
 from gpuprox.association._spearman import SPEARMAN
 from gpuprox.association._statistic import Statistic
 from gpuprox.association._variables import Columns, Setting
+from gpuprox.association._xi import XI
 
-CORRELATIONS = {"pearson": PEARSON, "spearman": SPEARMAN}
+CORRELATIONS = {"pearson": PEARSON, "spearman": SPEARMAN, "kendall": KENDALL, "distance": DISTANCE, "xi": XI}
 _MATRICES_TO_INVERT = 4  # held at once, at the least
 
 
@@ -54,18 +57,29 @@ def covariance(
 def correlation(
     X: Array,
     Y: Array | None = None,
-    method: Literal["pearson", "spearman"] = "pearson",
+    method: Literal["pearson", "spearman", "kendall", "distance", "xi"] = "pearson",
     *,
     nan_policy: NanPolicy = "propagate",
     **resources: Unpack[Resources],
 ) -> Array:
-    """Like `covariance`, for Pearson's or Spearman's correlation. That of a constant column is NaN.
+    """Like `covariance`, for a correlation. That of a constant column is NaN.
+
+    Args:
+        method: "pearson" sees straight lines. "spearman" and "kendall" (tau-b) see rising or falling curves.
+            "distance" is Székely's, from 0 to 1, and sees any dependence. "xi" is Chatterjee's, and nears 1 as y
+            becomes a function of x. It is not symmetric: entry [i, j] takes column i of `X` as x. Its ties in x are
+            broken by one fixed shuffle of the rows, so a table that is sorted by y does not score higher.
 
     >>> float(gp.correlation([1, 2, 3, 4], [1, 4, 9, 100], "spearman"))
     1.0
+    >>> x = np.random.default_rng(0).uniform(-1, 1, 1000)
+    >>> gp.correlation(np.column_stack([x, x**2]), method="xi").round(2)
+    array([[1.  , 0.99],
+           [0.25, 1.  ]])
     """
     one_of("method", method, CORRELATIONS)
-    call = ColumnCall(X, Y, nan_policy, resources, allow_batches=True)
+    reads = "order" if method in ("kendall", "xi") else "numbers"
+    call = ColumnCall(X, Y, nan_policy, resources, reads, allow_batches=True)
     call.need_rows(2, "correlation")
     return _matrix(call, CORRELATIONS[method])
 

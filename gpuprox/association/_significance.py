@@ -25,6 +25,7 @@ _ROUNDING_STEPS = 64  # by which equal scores may differ, in units of the last p
 # Pearson's null distribution depends on the columns' shapes. Within these bounds it is close to that of normal ones.
 _MAX_SKEWNESS = 1
 _MAX_KURTOSIS = 5
+_FLATNESS_STEP = 0.04  # of the mean absolute standard score, which is 0.80 for a normal column and 0.87 for a uniform
 
 
 # Shuffles.
@@ -60,6 +61,11 @@ def _is_near_normal(values: np.ndarray) -> bool:
     scores = deviations / deviations.std()
     squares = scores * scores
     return bool(abs(np.mean(squares * scores)) <= _MAX_SKEWNESS and np.mean(squares * squares) <= _MAX_KURTOSIS)
+
+
+def flatness_class(scores: np.ndarray) -> int:
+    """A `Statistic.shape_class` that tells flat columns, such as uniform ones, from peaked ones."""
+    return round(np.mean(np.abs(scores)) / _FLATNESS_STEP)
 
 
 class _Description(NamedTuple):

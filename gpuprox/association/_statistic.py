@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuprox._inputs.limits import Share
 from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
@@ -33,6 +35,17 @@ class Plan(NamedTuple):
     """For a statistic that is not symmetric: a tile and its mirror image."""
     check: Callable[[Columns], None] | None = None
     """Raises what `prepare` would, so that a late block is refused before any tile is measured."""
+
+
+class AnalyticTest(NamedTuple):
+    """How a statistic gets p-values from a formula."""
+
+    plan: Plan
+    """Its tiles have a first axis: the scores, and then any parameters of each pair's null distribution."""
+    p_values: Callable[..., np.ndarray]
+    """Of scores and their parameters, on the host."""
+    has_parameters: bool = True
+    """If not, p depends on the size of a score alone, and falls as that rises to 1."""
 
 
 def _fits_one_tile(setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float) -> bool:
@@ -69,6 +82,7 @@ class Statistic(ABC):
 
     requirements: Requirements
     is_symmetric = True
+    is_directed = False  # it scores y as a function of x: a pair has two directions, and a negative score is a weak one
     reads_only_order = True  # of a column's values, so that its ties say all there is about its null distribution
 
     @abstractmethod
@@ -79,8 +93,24 @@ class Statistic(ABC):
         return 0
 
     def codes(self, setting: Setting, columns: Columns) -> Array | None:
-        """For a statistic of unordered labels, their codes as rows, with −1 for a missing value."""
+        """For a statistic that cuts numbers into bins, their codes as rows, with −1 for a missing value."""
         return None
+
+    def are_labels(self, setting: Setting, columns: Columns) -> Sequence[bool]:
+        """For each of some loaded columns, whether it matters only which of its values are equal."""
+        return [False] * columns.count
+
+    def shape_class(self, scores: np.ndarray) -> int:
+        """For the standard scores of a near-normal column: a number that it shares with those it may be pooled with."""
+        return 0
+
+    def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest | None:
+        """None if no formula gives sound p-values."""
+        return None
+
+    def sizes(self, scores: Array) -> Array:
+        """What pairs are ranked and tested by."""
+        return scores if self.is_directed else abs(scores)
 
     def __call__(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix, in the dtype in which it is computed, and with no warning."""

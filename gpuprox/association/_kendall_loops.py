@@ -1,0 +1,130 @@
+"""The loop of Kendall's tau. See `_ordering_loops.py`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuprox._compiler.loops import FLOAT_ZERO, ONE, ZERO, as_int32, choose, count_bits, first_job, job_step, offset
+from gpuprox.association._ordering_loops import (
+    END,
+    FIRST,
+    HAS_TIES,
+    ORDER,
+    PLACE,
+    after_rooms,
+    break_ties,
+    count_of,
+    line,
+    on_shared_rows,
+    ordering_at,
+    room_for,
+)
+
+SUM_COUNT = 6
+WORD_BITS = 6  # of a rank: they give its place in a word of 64 marks
+
+
+def scratch_size_for(n: Any) -> Any:
+    """Four lines of 32-bit integers, and the marks and the tree of `inversions`."""
+    return 2 * n + 4 * ((n >> WORD_BITS) + 1)
+
+
+def inversions(ranks: Any, count: Any, tree: Any) -> Any:
+    """The pairs of a permutation that are out of order.
+
+    Each rank that has been seen is marked by a bit. The words of marks are the leaves of a binary tree, whose nodes
+    count the marks in their upper halves. All paths have one length, so no branch is mispredicted.
+    """
+    depth = ZERO
+    while (ONE << (depth + WORD_BITS)) < count:
+        depth += 1
+    leaves = ONE << depth
+    for node in range(ZERO, 2 * leaves):
+        tree[node] = ZERO
+    total = ZERO
+    for k in range(ZERO, count):
+        rank = np.int64(ranks[k])
+        leaf = leaves + (rank >> WORD_BITS)
+        mark = ONE << (rank & 63)
+        total += count_bits(tree[leaf] & ~(mark - 1))
+        tree[leaf] |= mark
+        node = leaf
+        while node > 1:
+            is_upper = node & 1
+            node >>= 1
+            above = tree[node]
+            total += above & (is_upper - 1)
+            tree[node] = above + is_upper
+    return total
+
+
+def store_ties(ordering: Any, n: Any, sums: Any) -> None:
+    """The pairs of rows that are tied, and the ordered triples."""
+    end = line(ordering, n, END)
+    pairs = FLOAT_ZERO
+    triples = FLOAT_ZERO
+    k = ZERO
+    while k < count_of(ordering) * ordering[HAS_TIES]:
+        size = np.float64(end[k] - k)
+        pairs += size * (size - 1) / 2
+        triples += size * (size - 1) * (size - 2)
+        k = np.int64(end[k])
+    sums[0] = pairs
+    sums[1] = triples
+
+
+def joint_ties(x: Any, y: Any, n: Any, rows: Any) -> Any:
+    """The pairs of rows that are tied in both variables, if those are next to each other in `rows`."""
+    x_first = line(x, n, FIRST)
+    y_first = line(y, n, FIRST)
+    y_place = line(y, n, PLACE)
+    total = ZERO
+    earlier = ZERO
+    previous = -ONE
+    for k in range(ZERO, count_of(x)):
+        cell = x_first[k] * n + y_first[y_place[rows[k]]]
+        earlier = choose(cell == previous, earlier + 1, ZERO)
+        total += earlier
+        previous = cell
+    return total
+
+
+def kendall_sums(
+    stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
+    i: Any, j: Any, x_orderings: Any, y_orderings: Any, n: Any, all_sums: Any,
+) -> None:  # fmt: skip
+    """See `KendallSums`. Once each variable's ties follow the other, the discordant pairs are the inversions."""
+    own = offset(scratch, first_job() * scratch_size)
+    ranks = as_int32(after_rooms(own, n))
+    cursors = offset(ranks, n)
+    by_x = offset(ranks, 2 * n)
+    by_y = offset(ranks, 3 * n)
+    tree = offset(after_rooms(own, n), 2 * n)
+    for pair in range(first_number + first_job(), end_number, job_step()):
+        whole_x = ordering_at(x_orderings, i[pair], n)
+        whole_y = ordering_at(y_orderings, j[pair], n)
+        x = on_shared_rows(whole_x, whole_y, n, room_for(own, ZERO, n))
+        y = on_shared_rows(whole_y, whole_x, n, room_for(own, ONE, n))
+        count = count_of(x)
+        x_rows = line(x, n, ORDER)
+        y_place = line(y, n, PLACE)
+        tied_in_both = ZERO
+        if x[HAS_TIES] != 0:
+            break_ties(x, n, line(y, n, ORDER), cursors, by_x)
+            x_rows = by_x
+        if y[HAS_TIES] != 0:
+            tied_in_both = joint_ties(x, y, n, x_rows)
+            break_ties(y, n, x_rows, cursors, by_y)
+            for k in range(ZERO, count):
+                cursors[by_y[k]] = k
+            y_place = cursors
+        for k in range(ZERO, count):
+            ranks[k] = y_place[x_rows[k]]
+        sums = offset(all_sums, pair * SUM_COUNT)
+        store_ties(x, n, offset(sums, 2))
+        store_ties(y, n, offset(sums, 4))
+        untied = count * (count - 1) // 2 + tied_in_both - sums[2] - sums[4]
+        sums[0] = count
+        sums[1] = untied - 2 * inversions(ranks, count, tree)

@@ -1,0 +1,174 @@
+"""Columns that are sorted once, and then restricted to the rows of each pair with no further sort of their values."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprox._backends.base import Backend
+from gpuprox._numerics.exact import difference, distant_origin
+from gpuprox._numerics.missing import may_have_nan
+from gpuprox._numerics.ranks import Sorted, marked_first
+from gpuprox._numerics.standardization import nonzero_scale
+from gpuprox._ranges import Block, blocks_of
+from gpuprox._types import Array, Namespace
+from gpuprox.association import _ordering_loops as layout
+from gpuprox.association._variables import Columns, Setting, loaded_blocks
+
+ORDERING_BYTES_PER_VALUE = 16
+SORTING_BYTES_PER_VALUE = 72  # a sort's order, its inverse and the bounds of its runs
+_MAX_ROWS = 2**31 - 1
+
+
+class Ordered(NamedTuple):
+    """Variables as rows, one batch after another. See `_ordering_loops.py` for an ordering."""
+
+    orderings: Array
+    values: Array | None  # in the widest float
+    shape: tuple[int, ...]  # the batch axes, and then the number of variables
+
+    @property
+    def row_count(self) -> int:
+        return (self.orderings.shape[1] - layout.HEADER) // 4
+
+    def line(self, which: int) -> Array:
+        start = layout.HEADER + which * self.row_count
+        return self.orderings[:, start : start + self.row_count]
+
+    @property
+    def is_present(self) -> Array:
+        return self.line(layout.PLACE) < self.orderings[:, layout.PRESENT : layout.PRESENT + 1]
+
+
+def _orderings_of(backend: Backend, rows: Array, shuffles_ties: bool) -> Array:
+    xp = backend.xp
+    count, n = rows.shape
+    order, first, end = Sorted.of(backend, rows)
+    places = xp.broadcast_to(xp.astype(backend.arange(n), xp.int32), rows.shape)
+    has_ties = xp.any(first != places, axis=1, keepdims=True)
+    if shuffles_ties and backend.may_be_true(xp.any(has_ties)):
+        order = _with_ties_shuffled(backend, rows)
+    present = xp.full((count, 1), n, dtype=xp.int32, device=backend.device)
+    if may_have_nan(backend, rows):
+        present = xp.count_nonzero(~xp.isnan(rows), axis=1, keepdims=True)
+    parts = present, has_ties, order, first, end, backend.unsort(places, order)
+    return xp.concat([xp.astype(part, xp.int32, copy=False) for part in parts], axis=1)
+
+
+def _with_ties_shuffled(backend: Backend, rows: Array) -> Array:
+    """The order in which ties follow one fixed shuffle of the rows. `RandomState` is the same in every NumPy."""
+    xp = backend.xp
+    shuffle = np.random.RandomState(0).permutation(rows.shape[1])
+    shuffle = xp.asarray(shuffle, dtype=backend.index_dtype, device=backend.device)
+    order = xp.argsort(xp.take(rows, shuffle, axis=1), axis=1, stable=True)
+    return xp.reshape(xp.take(shuffle, xp.reshape(order, (-1,))), rows.shape)
+
+
+def _as_floats(setting: Setting, rows: Array) -> Array:
+    xp = setting.xp
+    if (origin := distant_origin(xp, rows.mT)) is not None:
+        rows = difference(xp, rows, origin.mT)
+    return xp.astype(rows, setting.widest_float, copy=False)
+
+
+def ordered(setting: Setting, columns: Columns, keeps_values: bool = False, shuffles_ties: bool = False) -> Ordered:
+    xp, backend = setting.xp, setting.backend
+    n = columns.row_count
+    if n > _MAX_ROWS:
+        raise ValueError(f"{columns.argument} must have at most {_MAX_ROWS:,} rows, got {n:,}: take a sample")
+    batch_shape = tuple(columns.values.shape[:-2])
+    orderings = []
+    values = []
+    for block in loaded_blocks(setting, columns, SORTING_BYTES_PER_VALUE):
+        shape = (math.prod(batch_shape), block.count)
+        rows = xp.reshape(backend.transposed(block.values), (-1, n))
+        orderings.append(xp.reshape(_sorted_in_blocks(setting, rows, shuffles_ties), (*shape, -1)))
+        if keeps_values:
+            values.append(xp.reshape(_as_floats(setting, rows), (*shape, n)))
+
+    def joined(blocks: list[Array]) -> Array:
+        whole = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
+        return xp.reshape(whole, (-1, whole.shape[-1]))
+
+    return Ordered(joined(orderings), joined(values) if keeps_values else None, (*batch_shape, columns.count))
+
+
+def _sorted_in_blocks(setting: Setting, rows: Array, shuffles_ties: bool) -> Array:
+    """Side by side, if the backend has threads."""
+    backend = setting.backend
+    count, n = rows.shape
+
+    def of_block(block: Block) -> Array:
+        return _orderings_of(backend, rows[slice(*block), :], shuffles_ties)
+
+    blocks = blocks_of(count, backend.tuning.block_numbers / (4 * n))
+    return backend.concat_blocks(backend.map(of_block, blocks, setting.limits.unreported), count, -2)
+
+
+class Side(NamedTuple):
+    """One variable of each of a list of pairs, for array code. The rows that are left out have the last places."""
+
+    order: Array
+    first: Array
+    end: Array
+    place: Array
+    count: Array  # of the rows that are kept, as one column
+    values: Array | None  # by row
+    variable: Array  # its number
+
+    @staticmethod
+    def of(backend: Backend, variables: Ordered, index: Array) -> Side:
+        xp = backend.xp
+        chosen = variables._replace(orderings=xp.astype(xp.take(variables.orderings, index, axis=0), index.dtype))
+        order, first, end, place = map(chosen.line, (layout.ORDER, layout.FIRST, layout.END, layout.PLACE))
+        values = None if variables.values is None else xp.take(variables.values, index, axis=0)
+        return Side(order, first, end, place, chosen.orderings[:, layout.PRESENT : layout.PRESENT + 1], values, index)
+
+    def restricted(self, backend: Backend, is_kept: Array) -> Side:
+        """To the rows that a mask marks."""
+        xp = backend.xp
+        if backend.is_true(xp.all(is_kept)):
+            return self
+        marks = gather(xp, is_kept, self.order)
+        before = xp.cumulative_sum(xp.astype(marks, self.order.dtype), axis=1, include_initial=True)
+        count = before[:, -1:]
+        old_places = marked_first(xp, marks)
+        first, end = (gather(xp, before, gather(xp, bounds, old_places)) for bounds in (self.first, self.end))
+        kept_before = gather(xp, before, self.place)
+        place = xp.where(is_kept, kept_before, count + self.place - kept_before)
+        return Side(gather(xp, self.order, old_places), first, end, place, count, self.values, self.variable)
+
+    def kept_places(self, backend: Backend) -> Array:
+        return backend.arange(self.order.shape[1]) < self.count
+
+    def row_count(self, setting: Setting) -> Array:
+        """As the first of `PairSums`."""
+        return setting.xp.astype(self.count[:, 0], setting.widest_float)
+
+    def sorted_values(self, backend: Backend) -> Array:
+        """As in the loops: less the median and over the range. They are 0 at the places of rows that are left out."""
+        xp = backend.xp
+        is_kept = self.kept_places(backend)
+        values = xp.where(is_kept, gather(xp, self.values, self.order), 0.0)
+        extent = gather(xp, values, xp.clip(self.count - 1, min=0)) - values[:, :1]
+        return xp.where(is_kept, (values - gather(xp, values, self.count // 2)) / nonzero_scale(xp, extent), 0.0)
+
+
+def sum_of_kept(setting: Setting, side: Side, terms: Array) -> Array:
+    """Of a term for each place."""
+    xp = setting.xp
+    return xp.sum(xp.where(side.kept_places(setting.backend), xp.astype(terms, setting.widest_float), 0.0), axis=1)
+
+
+def gather(xp: Namespace, values: Array, index: Array) -> Array:
+    return xp.take_along_axis(values, index, axis=1)
+
+
+def shared_sides(backend: Backend, x: Ordered, y: Ordered, i: Array, j: Array) -> tuple[Side, Side]:
+    """Variable i[p] of x and j[p] of y, for each p, on the rows that both have."""
+    a = Side.of(backend, x, i)
+    b = Side.of(backend, y, j)
+    is_shared = (a.place < a.count) & (b.place < b.count)
+    return a.restricted(backend, is_shared), b.restricted(backend, is_shared)
