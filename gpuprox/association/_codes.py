@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuprox._backends.base import Backend
 from gpuprox._inputs.arrays import is_sparse
-from gpuprox._messages import MAX_LISTED, listed
+from gpuprox._messages import columns_where
 from gpuprox._numerics.binning import bin_numbers, frequency_cuts
 from gpuprox._numerics.blocks import map_fitting_rows
 from gpuprox._numerics.exact import difference, distant_origin
@@ -77,21 +77,23 @@ def _is_fractional(xp: Namespace, values: Array) -> Array:
     return (values != xp.round(values)) & ~xp.isnan(values)
 
 
+def has_fractions(setting: Setting, columns: Columns) -> Array:
+    """A mask of the columns."""
+    xp, backend = setting.xp, setting.backend
+    if "float" not in dtype_name(columns.values):
+        return xp.zeros(columns.count, dtype=xp.bool, device=backend.device)
+    blocks = loaded_blocks(setting, columns._replace(shuffle=None), ENCODING_BYTES_PER_VALUE)
+    return xp.concat([xp.any(backend.elementwise(_is_fractional, block.values), axis=0) for block in blocks])
+
+
 def refuse_fractions(setting: Setting, columns: Columns) -> None:
     xp = setting.xp
-    if "float" not in dtype_name(columns.values):
-        return
-    names = []
-    for block in loaded_blocks(setting, columns, ENCODING_BYTES_PER_VALUE):
-        is_fractional = setting.backend.elementwise(_is_fractional, block.values)
-        if setting.backend.is_true(xp.any(is_fractional)):
-            names += [block.names[int(k)] for k in xp.nonzero(xp.any(is_fractional, axis=0))[0]]
-        if len(names) > MAX_LISTED:
-            break
-    if names:
+    if "float" in dtype_name(columns.values) and setting.backend.is_true(
+        xp.any(mask := has_fractions(setting, columns))
+    ):
         raise ValueError(
-            f"{columns.argument} has fractional values in {listed('column', names)}, which are not labels: "
-            "give bins, such as bins=10"
+            f"{columns.argument} has fractional values in {columns_where(xp, mask, columns.names)}, which are not "
+            "labels: give bins, such as bins=10"
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -201,6 +201,9 @@ class Information(Statistic):
     def codes(self, setting: Setting, columns: Columns) -> Array:
         return encode(setting, columns, self.bins).values
 
+    def are_labels(self, setting: Setting, columns: Columns) -> Sequence[bool]:
+        return [True] * columns.count
+
     def _has_few_levels(self, setting: Setting, columns: Columns) -> bool:
         if self.bins is None:
             _, extent = value_range(setting.backend, columns.values)
@@ -280,7 +283,3 @@ class MutualInformation(Information):
         else:
             divisor = (entropies.x + entropies.y) / 2
         return xp.clip(information / divisor, max=1)
-
-
-def information_statistic(*, bins: int | None = None, normalize: str | None = None, base: float = 2) -> Statistic:
-    return MutualInformation(bins, base, normalize)

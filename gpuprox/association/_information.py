@@ -20,6 +20,7 @@ from gpuprox.association._entropies import (
     log_of_base,
     read_bins,
 )
+from gpuprox.association._mutual_information import information_statistic
 
 Normalization = Literal["min", "mean", "levels"]
 
@@ -122,6 +123,7 @@ def mutual_information(
     *,
     counts: Array | None = None,
     bins: int | None = None,
+    neighbors: int | None = None,
     normalize: Normalization | None = None,
     base: float = 2,
     nan_policy: NanPolicy = "propagate",
@@ -129,10 +131,26 @@ def mutual_information(
 ) -> Array:
     """I(X; Y) for each column of `X` with each column of `Y`, which by default is `X`. See `joint_entropy`.
 
-    `normalize` divides by the smaller entropy ("min"), by their "mean", or by the logarithm of the smaller number of
-    "levels".
+    With no `bins`, a column that has fractional values is continuous. Two such columns get the estimator of Kraskov,
+    Stögbauer and Grassberger, and one against labels gets Ross's. Both scale a column to unit variance, give 0 for a
+    negative estimate, and handle ties with no random noise.
+
+    Args:
+        neighbors: How many nearest neighbours those estimators use, by default 3. More give less noise and more bias.
+            If it is given, columns of whole numbers are continuous too. Text and categories are always labels.
+        normalize: Divide by the smaller entropy ("min"), by their "mean", or by the logarithm of the smaller number of
+            "levels". Continuous columns then need `bins`.
 
     >>> round(float(gp.mutual_information(counts=[[5, 30, 10], [30, 20, 5]])), 4)
     0.1625
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 10_000))
+    >>> gp.mutual_information(np.column_stack([x + noise, noise]), x).round(1)
+    array([0.5, 0. ])
     """
+    if counts is None:
+        statistic = information_statistic(bins=bins, neighbors=neighbors, normalize=normalize, base=base)
+        call = _read(X, Y, counts, bins, nan_policy, resources)
+        return call.shaped(call.compute(statistic.result))
+    if neighbors is not None:
+        raise TypeError("neighbors applies to the values in X and Y: give counts alone")
     return _between(MutualInformation(bins, base, normalize), X, Y, counts, nan_policy, resources)

@@ -18,8 +18,8 @@ from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._call import ColumnCall
-from gpuprox.association._entropies import information_statistic
 from gpuprox.association._mic import mine_statistic
+from gpuprox.association._mutual_information import information_statistic
 from gpuprox.association._products import PEARSON
 from gpuprox.association._significance import Pools, Tally, p_value_on_shared_rows, q_values, shuffled
 from gpuprox.association._spearman import SPEARMAN

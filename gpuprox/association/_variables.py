@@ -200,7 +200,8 @@ def warn_of_doubtful_labels(setting: Setting) -> None:
         places = "; ".join(f"{listed('column', list(names.values()))} of {argument}" for argument, names in sides)
         warn(
             f"most values are distinct in {places}, and each whole number is taken as a label of its own, which makes "
-            "unrelated columns look dependent: give bins, such as bins=10, or pass true labels as categories or text"
+            "unrelated columns look dependent: give bins, such as bins=10, or neighbors for mutual information, or "
+            "pass true labels as categories or text"
         )
 
 
