@@ -105,7 +105,7 @@ def test_top_pairs_equal_the_sorted_matrix(engine, measure, rng):
     got = engine.top_pairs(x, None, measure, k=7, memory=25_000 if measure[-2:] != "ic" else None)
     close(abs(got.score), np.sort(abs(matrix[np.triu_indices(12, 1)]))[:-8:-1])
     close(matrix[got.first, got.second], got.score)
-    assert (got.first < got.second).all() and got.p is None
+    assert (got.first < got.second).all() and (got.p is None) == (measure in functions)
     close(abs(engine.top_pairs(x[:, :3], x[:, 3:], measure, k=99).score), np.sort(abs(matrix[:3, 3:]), axis=None)[::-1])
 
 

@@ -24,7 +24,14 @@ def mixed_table(rng, n=120):
 
 @pytest.mark.parametrize(
     ("measure", "options"),
-    [("pearson", {}), ("spearman", {}), ("mutual_information", {"bins": 8}), ("mic", {"alpha": 8})],
+    [
+        ("pearson", {}),
+        ("spearman", {}),
+        ("distance", {}),
+        ("xi", {}),
+        ("mutual_information", {"bins": 8}),
+        ("mic", {"alpha": 8}),
+    ],
 )
 def test_p_is_uniform_for_each_kind_of_pair(measure, options, rng):
     found = gp.top_pairs(mixed_table(rng), None, measure, k=10**4, permutations=19, nan_policy="omit", **options)
@@ -34,7 +41,7 @@ def test_p_is_uniform_for_each_kind_of_pair(measure, options, rng):
         for level in (0.1, 0.5):
             assert abs(np.mean(p <= level) - level) < 4 * np.sqrt(level * (1 - level) / p.size)
     close(found.q, false_discovery_control(found.p))
-    assert (np.diff(abs(found.score)) <= 0).all()
+    assert (np.diff(found.score if measure == "xi" else abs(found.score)) <= 0).all()
 
 
 def test_equal_binary_columns_beside_many_levels(engine, rng):

@@ -16,6 +16,7 @@ from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, sign_of
 from gpuprox.association._codes import ENCODING_BYTES_PER_VALUE, Codes, encode, refuse_fractions, value_range
 from gpuprox.association._counting import joint_levels, joint_sums, x_log_x
+from gpuprox.association._shared_rows import shared_row_counts
 from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks
@@ -25,7 +26,6 @@ _BYTES_PER_CODE = 6  # as int32, with the marks of missing ones
 _FEW_LEVELS = 16
 _BYTES_PER_CODE_OF_FEW = 2  # as int8, or as a bit for each level
 _BYTES_PER_COUNT = 40
-_BYTES_PER_MARK = 8  # as a float, in the product that counts shared rows
 
 
 class Entropies(NamedTuple):
@@ -73,14 +73,6 @@ def _constant(setting: Setting, n: int) -> Codes:
     return Codes(setting.xp.zeros((1, n), dtype=setting.xp.int8, device=setting.backend.device), 1)
 
 
-def _shared_row_counts(setting: Setting, x: Codes, y: Codes) -> Array:
-    def marks(codes: Codes, start: int, stop: int) -> Array:
-        return setting.xp.astype(codes.values[:, start:stop] >= 0, setting.widest_float)
-
-    max_rows = setting.backend.block_bytes(setting.limits) / (_BYTES_PER_MARK * (x.count + y.count))
-    return sum(marks(x, *block) @ marks(y, *block).mT for block in blocks_of(x.sample_count, max_rows))
-
-
 def _has_missing(setting: Setting, codes: Codes) -> Array:
     return setting.xp.min(codes.values, axis=-1) < 0
 
@@ -106,7 +98,7 @@ def _of_codes(setting: Setting, x: Codes, y: Codes) -> Entropies:
     if setting.omits_missing and (x.may_be_missing or y.may_be_missing):
         x_presence = _presence(xp, x)
         y_presence = x_presence if y is x else _presence(xp, y)
-        n = _shared_row_counts(setting, x, y)
+        n = shared_row_counts(setting, x.values >= 0, y.values >= 0)
     else:
         x_presence = y_presence = _constant(setting, x.sample_count)
         n = _complete_row_counts(setting, x, y)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Kendall(ListedCorrelation):
     sums = KendallSums()
 
     def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest:
-        return AnalyticTest(self._plan(_TestedSums(), setting, x, y), _p_values)
+        return AnalyticTest(partial(self._plan, _TestedSums()), _p_values)
 
 
 KENDALL = Kendall()

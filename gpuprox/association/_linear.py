@@ -75,7 +75,7 @@ def correlation(
     >>> x = np.random.default_rng(0).uniform(-1, 1, 1000)
     >>> gp.correlation(np.column_stack([x, x**2]), method="xi").round(2)
     array([[1.  , 0.99],
-           [0.25, 1.  ]])
+           [0.27, 1.  ]])
     """
     one_of("method", method, CORRELATIONS)
     reads = "order" if method in ("kendall", "xi") else "numbers"

@@ -27,7 +27,8 @@ from gpuprox._pairwise.comparison import Comparison
 from gpuprox._pairwise.matrices import MatrixCollector
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
-from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
+from gpuprox.association._shared_rows import t_test
+from gpuprox.association._statistic import AnalyticTest, Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, distinct, has_rows_to_omit, loaded_blocks
 from gpuprox.measure import Measure
@@ -314,6 +315,9 @@ class Linear(Statistic):
         if setting.omits_missing:
             return memory_for_one_tile(x, y, _OMIT_BYTES_PER_VALUE, _OMIT_BYTES_PER_PAIR)
         return memory_for_one_tile(x, y, _PRODUCT_BYTES_PER_VALUE, _PRODUCT_BYTES_PER_PAIR * _UNSHARED_OUTPUT)
+
+    def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest:
+        return t_test(self, setting, x, y)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         omit = has_rows_to_omit(setting, x, y)

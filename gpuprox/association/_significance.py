@@ -54,11 +54,14 @@ def shuffled(setting: Setting, columns: Columns, seed: int) -> Columns:
 # Pools.
 
 
-def _is_near_normal(values: np.ndarray) -> bool:
+def _standard_scores(values: np.ndarray) -> np.ndarray:
     deviations = values.astype(float) - float(values[0])
     deviations /= np.abs(deviations).max()
     deviations -= deviations.mean()
-    scores = deviations / deviations.std()
+    return deviations / deviations.std()
+
+
+def _is_near_normal(scores: np.ndarray) -> bool:
     squares = scores * scores
     return bool(abs(np.mean(squares * scores)) <= _MAX_SKEWNESS and np.mean(squares * squares) <= _MAX_KURTOSIS)
 
@@ -94,20 +97,25 @@ class Pools:
         described = []
         for block in loaded_blocks(setting, columns, _BYTES_PER_VALUE):
             codes = self._statistic.codes(setting, block)
-            for row in to_host(setting.backend.transposed(block.values) if codes is None else codes):
+            rows = to_host(setting.backend.transposed(block.values) if codes is None else codes)
+            for row, holds_labels in zip(rows, self._statistic.are_labels(setting, block)):
                 is_present = row == row if codes is None else row >= 0
                 if not setting.omits_missing and not is_present.all():  # it is in no tested pair
                     is_present = np.ones_like(is_present)
-                described.append((*self._kind(row[is_present], codes is not None), self._mask_number(is_present)))
+                described.append((*self._kind(row[is_present], holds_labels), self._mask_number(is_present)))
         return _Description(*map(np.array, zip(*described)))
 
-    def _kind(self, values: np.ndarray, is_unordered: bool) -> tuple[int, bool]:
+    def _kind(self, values: np.ndarray, holds_labels: bool) -> tuple[int, bool]:
         _, counts = np.unique(values, return_counts=True)
+        shape = None
         # Two values have one shape, whatever they are.
-        if not self._statistic.reads_only_order and counts.size > 2 and not _is_near_normal(values):
-            return self._kinds.setdefault(object(), len(self._kinds)), True
-        ties = hashlib.blake2b((np.sort(counts) if is_unordered else counts).tobytes()).digest()
-        return self._kinds.setdefault(ties, len(self._kinds)), counts.size < values.size
+        if not (self._statistic.reads_only_order or holds_labels) and counts.size > 2:
+            scores = _standard_scores(values)
+            if not _is_near_normal(scores):
+                return self._kinds.setdefault(object(), len(self._kinds)), True
+            shape = self._statistic.shape_class(scores)
+        ties = hashlib.blake2b((np.sort(counts) if holds_labels else counts).tobytes()).digest()
+        return self._kinds.setdefault((ties, holds_labels, shape), len(self._kinds)), counts.size < values.size
 
     def _mask_number(self, is_present: np.ndarray) -> int:
         mask = np.packbits(is_present).tobytes()
@@ -139,7 +147,7 @@ class Pools:
 
 def _lowered(thresholds: np.ndarray) -> np.ndarray:
     """So that a score that equals a threshold but for rounding reaches it."""
-    return thresholds * (1 - _ROUNDING_STEPS * np.finfo(thresholds.dtype).eps)
+    return thresholds - np.abs(thresholds) * (_ROUNDING_STEPS * np.finfo(thresholds.dtype).eps)
 
 
 class Tally:
@@ -206,37 +214,42 @@ class Tally:
 
 
 def p_value_on_shared_rows(
-    setting: Setting, statistic: Statistic, x: Columns, y: Columns, size: np.ndarray, permutations: int, seed: int
+    setting: Setting, statistic: Statistic, x: Columns, y: Columns, permutations: int, seed: int
 ) -> float:
     """Of one column against another, by shuffling only the rows that they share."""
     xp = setting.xp
 
-    def column(columns: Columns) -> Array:
+    def column(columns: Columns) -> Columns:
         loaded = columns.loaded(xp)
-        codes = statistic.codes(setting, loaded)  # bins are cut on the whole column
-        if codes is None:
-            return loaded.values[:, 0]
-        return xp.where(codes[0, :] < 0, np.nan, xp.astype(codes[0, :], setting.widest_float))
+        values = loaded.values
+        if (codes := statistic.codes(setting, loaded)) is not None:  # bins are cut on the whole column
+            values = xp.where(codes < 0, np.nan, xp.astype(codes, setting.widest_float)).mT
+        return Columns(values, [0], columns.argument, is_categorical=statistic.are_labels(setting, loaded))
 
     a = column(x)
     b = column(y)
-    is_shared = ~(xp.isnan(a) | xp.isnan(b))
-    fixed = Columns(a[is_shared][:, None], [0], "X", is_categorical=[True])
-    b = b[is_shared][:, None]
+    is_shared = ~(xp.isnan(a.values) | xp.isnan(b.values))
+    a = a._replace(values=a.values[is_shared][:, None])
+    shared = b.values[is_shared][:, None]
+    n = shared.shape[0]
+
+    def sizes(copies: Array) -> np.ndarray:
+        count = copies.shape[1]
+        others = b._replace(values=copies, names=range(count), is_categorical=list(b.is_categorical or ()) * count)
+        return statistic.sizes(to_host(setting.as_result(statistic(setting, a, others))))
+
+    threshold = _lowered(sizes(shared))
     reaching = 0
-    for start, stop in blocks_of(permutations, setting.limits.bytes_for(Share.INPUT) / (_BYTES_PER_VALUE * b.shape[0])):
-        count = stop - start
-        copies = _shuffled_values(setting, seed, xp.broadcast_to(b, (b.shape[0], count)), start)
-        scores = statistic(setting, fixed, Columns(copies, range(count), "Y", is_categorical=[True] * count))
-        reaching += int(np.sum(np.abs(to_host(setting.as_result(scores))) >= _lowered(size)))
+    for start, stop in blocks_of(permutations, setting.limits.bytes_for(Share.INPUT) / (_BYTES_PER_VALUE * n)):
+        copies = _shuffled_values(setting, seed, xp.broadcast_to(shared, (n, stop - start)), start)
+        reaching += int(np.sum(sizes(copies) >= threshold))
     return (1 + reaching) / (1 + permutations)
 
 
 def q_values(p: np.ndarray, weights: np.ndarray, tested: int) -> np.ndarray:
     """Benjamini-Hochberg, where each p-value bounds those of `weights` pairs, and the other pairs tested have 1."""
     order = np.argsort(p)
-    with np.errstate(divide="ignore"):
-        rates = p[order] * tested / np.cumsum(weights[order])
+    rates = p[order] * tested / np.cumsum(weights[order]).clip(min=1)
     q = np.empty_like(p)
     q[order] = np.minimum.accumulate(rates[::-1])[::-1].clip(max=1)
     return q

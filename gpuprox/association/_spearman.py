@@ -11,7 +11,8 @@ from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace
 from gpuprox.association._products import PEARSON
-from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
+from gpuprox.association._shared_rows import t_test
+from gpuprox.association._statistic import AnalyticTest, Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, loaded_blocks
 
@@ -96,6 +97,9 @@ class Spearman(Statistic):
     def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
         for_ranks = memory_for_one_tile(x, y, _RANKING_BYTES_PER_VALUE, pair_bytes=0)
         return max(for_ranks, PEARSON.wanted_memory(setting, x, y))
+
+    def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest:
+        return t_test(self, setting, x, y)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         if has_rows_to_omit(setting, x, y):

@@ -40,8 +40,8 @@ class Plan(NamedTuple):
 class AnalyticTest(NamedTuple):
     """How a statistic gets p-values from a formula."""
 
-    plan: Plan
-    """Its tiles have a first axis: the scores, and then any parameters of each pair's null distribution."""
+    plan: Callable[[Setting, Columns, Columns], Plan]
+    """With parameters, its tiles have a first axis: the scores, and then those of each pair's null distribution."""
     p_values: Callable[..., np.ndarray]
     """Of scores and their parameters, on the host."""
     has_parameters: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from gpuprox._numerics.tails import normal_tail
 from gpuprox._types import Array, Namespace
@@ -61,7 +62,7 @@ class Xi(ListedCorrelation):
     sums = XiSums(is_tested=False)
 
     def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest:
-        return AnalyticTest(self._plan(XiSums(is_tested=True), setting, x, y), lambda _, z: normal_tail(z))
+        return AnalyticTest(partial(self._plan, XiSums(is_tested=True)), lambda _, z: normal_tail(z))
 
 
 XI = Xi()
