@@ -148,7 +148,7 @@ def test_bad_input(rng):
     x = rng.random((9, 3))
     with pytest.raises(TypeError, match=r"give k.*or q"):
         gp.top_pairs(x)
-    with pytest.raises(ValueError, match="'mic' has no formula.*permutations"):
+    with pytest.raises(ValueError, match=r"'mic' has no formula.*permutations"):
         gp.top_pairs(x, q=0.05)
     for level in (0, 5, np.nan):
         with pytest.raises(ValueError, match="q must be"):

@@ -80,6 +80,13 @@ def test_several_panels_and_groups_of_lines(fused, spread, estimator, memory, rn
     close(fused.home(got.tic), by_array_code(x, **options))
 
 
+def test_spread_pairs_with_missing_values(fused, spread, rng):
+    x = rng.normal(size=(90, 3)).round(1)
+    x[rng.random(x.shape) < 0.05] = np.nan
+    close(fused.home(gp.mine(fused.asarray(x), nan_policy="omit").tic), by_array_code(x, nan_policy="omit"))
+    assert spread
+
+
 @pytest.mark.second_gpu
 def test_the_best_grid_of_a_spread_pair(fused, spread, rng):
     x = rng.normal(size=200).round(2)

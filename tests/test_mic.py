@@ -81,6 +81,25 @@ def test_missing_values_whatever_the_order(engine, rng):
     assert np.isnan(got[3]).all() and np.isnan(engine.mic(x)).sum() == 15
 
 
+@pytest.mark.filterwarnings("ignore:MIC is NaN")
+@pytest.mark.parametrize("estimator", ["approx", "e"])
+def test_scattered_missing_values_equal_each_pair_alone(engine, estimator, rng):
+    """The pairs have grids of several sizes, and some have too few rows for any."""
+    x = rng.normal(size=(45, 5)).round(1)
+    x[rng.random(x.shape) < [0, 0.05, 0.1, 0.4, 0.9]] = np.nan
+
+    def alone(a, b):
+        shared = ~np.isnan(a + b)
+        return gp.mine(a[shared], b[shared], estimator=estimator).tic if shared.sum() >= 4 else np.nan
+
+    def tic(*arrays):
+        return gp.mine(*arrays, estimator=estimator, nan_policy="omit").tic
+
+    answer = np.array([[alone(a, b) for b in x.T] for a in x.T])
+    close(engine.call(tic, x), answer)
+    close(engine.call(tic, x[:, 1:3], x), answer[1:3])
+
+
 def test_bad_input():
     x = np.arange(9.0)
     for options, message in [

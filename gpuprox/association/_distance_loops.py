@@ -12,11 +12,11 @@ import numpy as np
 from gpuprox._compiler.loops import FLOAT_ZERO, ONE, ZERO, as_float64, first_job, job_step, offset
 from gpuprox.association._ordering_loops import (
     ORDER,
-    PLACE,
+    PLACES,
     POINTS_PER_CHECK,
     after_rooms,
     count_of,
-    line,
+    line_of,
     on_shared_rows,
     ordering_at,
     room_for,
@@ -72,8 +72,8 @@ def distance_covariance(
     lower half. All paths have one length, so no branch is mispredicted.
     """
     count = count_of(x)
-    y_order = line(y, n, ORDER)
-    x_place = line(x, n, PLACE)
+    y_order = line_of(y, n, ORDER)
+    x_place = line_of(x, n, PLACES)
     leaves = ONE
     while leaves < count:
         leaves *= 2

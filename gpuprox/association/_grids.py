@@ -16,6 +16,7 @@ from gpuprox._numerics.ranks import Sorted
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 from gpuprox.association._mic_jobs import LoopPartitioner
+from gpuprox.association._orderings import Ordered
 from gpuprox.association._partitions import ArrayPartitioner, Partitioner, Pass, column_costs
 from gpuprox.association._variables import Setting
 
@@ -96,6 +97,20 @@ def _partitioner_for(setting: Setting, n: int) -> Partitioner:
     return ArrayPartitioner(setting, n) if run_loop is None else LoopPartitioner(setting, n, run_loop)
 
 
+def search_sizes(setting: Setting, parameters: Parameters, point_counts: np.ndarray) -> np.ndarray:
+    """For pairs with so many points, the size of the `GridSearch` that takes each, or 0 if they are too few.
+
+    Loops take together all the pairs that have the same grids.
+    """
+    sizes = np.arange(point_counts.max() + 1)
+    if setting.backend.run_loop:
+        counts = np.flatnonzero(np.bincount(point_counts))
+        cells = np.array([parameters.cells(count) for count in counts.tolist()])
+        sizes[counts] = counts[np.searchsorted(cells, cells, side="right") - 1]
+    sizes[:MIN_POINTS] = 0
+    return sizes[point_counts]
+
+
 class GridSearch:
     """Owns what the search needs for one number of points: its passes, and the partitioner that runs them."""
 
@@ -127,7 +142,7 @@ class GridSearch:
     def _cell_counts(self) -> Array:
         return self.setting.indices(self.layout.rows * self.layout.columns)
 
-    def _scores(self, equal: Sorted, free: Sorted) -> Array:
+    def _scores(self, equal: Sorted, free: Sorted, is_listed: bool = False) -> Array:
         """Normalised information, as (searched grids, equipartitioned variable, variable with free columns)."""
         xp, layout = self.xp, self.layout
         pass_bytes = _BYTES_PER_LABEL * equal.order.shape[0] * self.n
@@ -137,12 +152,13 @@ class GridSearch:
         for start, stop in blocks_of(len(layout.passes), room / pass_bytes):
             passes = layout.passes[start:stop]
             labels, counts = self.partitioner.rows(equal, passes)
-            gains.append(self.partitioner.gains(labels, free, passes))
+            gains.append(self.partitioner.gains(labels, free, passes, is_listed))
             row_counts.append(counts)
         rows = self._take(xp.concat(row_counts), layout.searched_pass)
         columns = self.setting.indices(layout.searched_columns)[:, None]
         fewer_bins = xp.astype(xp.minimum(rows, columns), self.setting.widest_float)
-        scale = xp.where(fewer_bins > 1, 1 / (self.n * xp.log(fewer_bins)), 0.0)
+        point_counts = xp.astype(equal.end[:, -1], self.setting.widest_float)
+        scale = xp.where(fewer_bins > 1, 1 / (point_counts * xp.log(fewer_bins)), 0.0)
         all_gains = gains[0] if len(gains) == 1 else xp.concat(gains)
         return xp.clip(all_gains * scale[:, :, None], min=0, max=1)
 
@@ -150,6 +166,11 @@ class GridSearch:
         """The scores with x equipartitioned, and with y."""
         x_equal = self._scores(x, y)
         return x_equal, x_equal if y is x else self._scores(y, x)
+
+    def listed_directions(self, x: Ordered, y: Ordered, i: Array, j: Array) -> tuple[Array, Array]:
+        """As `directions` for a tile of one column, which holds variables i[p] and j[p] on the rows that they share."""
+        a, b = self.partitioner.on_shared_rows(x, y, i, j)
+        return self._scores(a, b, is_listed=True), self._scores(b, a, is_listed=True).mT
 
     def _candidates(self, x_equal: Array, y_equal: Array) -> tuple[Array, Array, Array]:
         """Each entry's score in both directions, and whether that with y equipartitioned is taken."""

@@ -12,11 +12,11 @@ from gpuprox.association._ordering_loops import (
     FIRST,
     HAS_TIES,
     ORDER,
-    PLACE,
+    PLACES,
     after_rooms,
     break_ties,
     count_of,
-    line,
+    line_of,
     on_shared_rows,
     ordering_at,
     room_for,
@@ -62,7 +62,7 @@ def inversions(ranks: Any, count: Any, tree: Any) -> Any:
 
 def store_ties(ordering: Any, n: Any, sums: Any) -> None:
     """The pairs of rows that are tied, and the ordered triples."""
-    end = line(ordering, n, END)
+    end = line_of(ordering, n, END)
     pairs = FLOAT_ZERO
     triples = FLOAT_ZERO
     k = ZERO
@@ -77,9 +77,9 @@ def store_ties(ordering: Any, n: Any, sums: Any) -> None:
 
 def joint_ties(x: Any, y: Any, n: Any, rows: Any) -> Any:
     """The pairs of rows that are tied in both variables, if those are next to each other in `rows`."""
-    x_first = line(x, n, FIRST)
-    y_first = line(y, n, FIRST)
-    y_place = line(y, n, PLACE)
+    x_first = line_of(x, n, FIRST)
+    y_first = line_of(y, n, FIRST)
+    y_place = line_of(y, n, PLACES)
     total = ZERO
     earlier = ZERO
     previous = -ONE
@@ -108,11 +108,11 @@ def kendall_sums(
         x = on_shared_rows(whole_x, whole_y, n, room_for(own, ZERO, n))
         y = on_shared_rows(whole_y, whole_x, n, room_for(own, ONE, n))
         count = count_of(x)
-        x_rows = line(x, n, ORDER)
-        y_place = line(y, n, PLACE)
+        x_rows = line_of(x, n, ORDER)
+        y_place = line_of(y, n, PLACES)
         tied_in_both = ZERO
         if x[HAS_TIES] != 0:
-            break_ties(x, n, line(y, n, ORDER), cursors, by_x)
+            break_ties(x, n, line_of(y, n, ORDER), cursors, by_x)
             x_rows = by_x
         if y[HAS_TIES] != 0:
             tied_in_both = joint_ties(x, y, n, x_rows)

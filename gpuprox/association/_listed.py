@@ -61,6 +61,11 @@ class PairList(NamedTuple):
         new_places = (np.cumsum(is_wanted) - 1).clip(min=0)
         return PairList(self.i[is_wanted], self.j[is_wanted], new_places[self.places])
 
+    def reordered(self, order: np.ndarray) -> PairList:
+        new_places = np.empty_like(order)
+        new_places[order] = np.arange(order.size)
+        return PairList(self.i[order], self.j[order], new_places[self.places])
+
     def as_tile(self, setting: Setting, values: Array) -> Array:
         """From a value for each pair, along the last axis."""
         xp = setting.xp
@@ -96,9 +101,8 @@ def _sums_by_loop(setting: Setting, loop: PairLoop, x: Ordered, y: Ordered, i: A
     n = x.row_count
     sums = xp.zeros((i.shape[0], loop.sum_count), dtype=xp.float64)
     jobs = NumberedJobs(np.array([[i.shape[0]]]), np.array([loop.work]), are_sequential=True)
-    values = [backend.contiguous(side.values, "float64") for side in (x, y) if side.values is not None]
-    orderings = [backend.contiguous(side.orderings, "int32") for side in (x, y)]
-    arguments = i, j, *orderings, n, sums, *values, *loop.arguments
+    values = [side.values for side in (x, y) if side.values is not None]
+    arguments = i, j, x.orderings, y.orderings, n, sums, *values, *loop.arguments
     backend.run_loop(loop.loop, jobs, ordering_size(n) + loop.scratch_size, arguments, setting.limits.unreported)
     return list(sums.T)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import Sorted
-from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
-from gpuprox._ranges import Block
+from gpuprox._ranges import blocks_of
 from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._call import ColumnCall
-from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters
+from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters, search_sizes
+from gpuprox.association._listed import BYTES_PER_PAIR, PairList
+from gpuprox.association._orderings import Ordered, ordered
+from gpuprox.association._shared_rows import shared_row_counts
 from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, running
@@ -28,6 +30,7 @@ from gpuprox.association._variables import Columns, Setting, has_rows_to_omit, r
 Estimator = Literal["approx", "e"]
 _ALL_STATISTICS = ("mic", "mas", "mev", "mcn", "tic")
 _BYTES_PER_VALUE = 64  # transposed, sorted, and copied for the loops
+_BYTES_PER_LISTED_VALUE = 128  # of a pair on its shared rows: two orderings and their copies, and room for labels
 _BYTES_PER_GRID = 48  # of a pair: its score in both directions, and the copies that choose between them
 _MAX_TILE_BYTES = 2**30  # the launches around a larger tile would cost no less, and progress would seldom be reported
 
@@ -53,26 +56,6 @@ class Mine:
     y_edges: Array | None = None
 
 
-class _Groups(NamedTuple):
-    """Variables, grouped by which samples they have. Each group is a block of `order`."""
-
-    order: np.ndarray
-    is_present: dict[Block, np.ndarray]
-
-    @staticmethod
-    def of(setting: Setting, rows: Array) -> _Groups:
-        is_present = ~to_host(setting.xp.isnan(rows))
-        members: dict[bytes, list[int]] = {}
-        for k, mask in enumerate(is_present):
-            members.setdefault(mask.tobytes(), []).append(k)
-        order: list[int] = []
-        masks = {}
-        for group in members.values():
-            masks[len(order), len(order) + len(group)] = is_present[group[0]]
-            order += group
-        return _Groups(np.array(order), masks)
-
-
 class GridStatistics(Statistic):
     """One statistic of the characteristic matrix, given by name, or several, stacked along a first axis."""
 
@@ -89,15 +72,19 @@ class GridStatistics(Statistic):
         return min(memory_for_one_tile(x, y, _BYTES_PER_VALUE, pair_bytes), _MAX_TILE_BYTES / Share.OUTPUT)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
+        def as_rows(columns: Columns) -> Array:
+            return setting.backend.transposed(columns.loaded(setting.xp).values)
+
+        prepare: Callable[[Columns], Any] = as_rows
+        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
         if not has_rows_to_omit(setting, x, y):
-            search = partial(self._propagating, GridSearch(setting, self.parameters, x.row_count))
+            search = partial(self._on_all_rows, GridSearch(setting, self.parameters, x.row_count))
         elif setting.backend.can_read_values:
-            search = partial(self._on_shared_samples, setting)
+            prepare = partial(ordered, setting)
+            search = partial(self._on_shared_rows, setting)
+            pair_bytes += BYTES_PER_PAIR + _BYTES_PER_GRID * len(self._wanted)
         else:
             raise TypeError("MIC with nan_policy='omit' cannot run under jit, since its grids depend on the gaps")
-
-        def prepare(columns: Columns) -> Array:
-            return setting.backend.transposed(columns.loaded(setting.xp).values)
 
         def unstacked(values: Array) -> Array:
             return values if self._is_stacked else values[0, ...]
@@ -110,56 +97,62 @@ class GridStatistics(Statistic):
             return unstacked(values[0, ...]), unstacked(values[1, ...]).mT
 
         column_bytes = _BYTES_PER_VALUE * x.row_count
-        pair_bytes = _BYTES_PER_GRID * self.parameters.grid_count(x.row_count)
         return Plan(prepare, measure, column_bytes, pair_bytes, None if self.is_symmetric else measure_both_ways)
 
-    def _complete(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
-        """For variables as rows: (direction, statistic, variable of x, of y). The second direction takes y as its x."""
-        x_sorted = Sorted.of(search.backend, x)
-        y_sorted = x_sorted if y is x else Sorted.of(search.backend, y)
-        x_equal, y_equal = search.directions(x_sorted, y_sorted)
+    def _statistics(self, search: GridSearch, x_equal: Array, y_equal: Array, both_ways: bool) -> Array:
+        """As (direction, statistic, variable of x, of y). The second direction takes y as its x."""
         directions = [search.statistics(search.matrices(x_equal, y_equal), self._wanted)]
         if both_ways:
             directions.append(search.statistics(search.matrices(y_equal, x_equal), self._wanted).mT)
-        search.setting.limits.report(x.shape[0] * y.shape[0])
         return search.xp.stack(directions)
 
-    def _propagating(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
+    def _on_all_rows(self, search: GridSearch, x: Array, y: Array, both_ways: bool) -> Array:
+        """For variables as rows. See `_statistics`."""
         xp = search.xp
-        values = self._complete(search, x, y, both_ways)
+        x_sorted = Sorted.of(search.backend, x)
+        y_sorted = x_sorted if y is x else Sorted.of(search.backend, y)
+        values = self._statistics(search, *search.directions(x_sorted, y_sorted), both_ways)
+        search.setting.limits.report(x.shape[0] * y.shape[0])
         if not (may_have_nan(search.backend, x) or may_have_nan(search.backend, y)):
             return values
         has_nan = xp.any(xp.isnan(x), axis=1)[:, None] | xp.any(xp.isnan(y), axis=1)
         return xp.where(has_nan, math.nan, values)
 
-    def _on_shared_samples(self, setting: Setting, x: Array, y: Array, both_ways: bool) -> Array:
-        """The grids depend on the number of samples, so only variables with the same ones are searched together."""
-        xp, backend = setting.xp, setting.backend
-        x_groups = _Groups.of(setting, x)
-        y_groups = x_groups if y is x else _Groups.of(setting, y)
+    def _on_shared_rows(self, setting: Setting, x: Ordered, y: Ordered, both_ways: bool) -> Array:
+        """The grids depend on the number of shared rows, so the pairs are listed, and grouped by that."""
+        xp = setting.xp
+        pairs = PairList.of(x.shape, y.shape, is_mirrored=y is x)
+        counts = to_host(shared_row_counts(setting, x.is_present, y.is_present))[pairs.i, pairs.j]
+        sizes = search_sizes(setting, self.parameters, counts.astype(np.int64))
+        fills_lower_half = y is x and not self.is_symmetric
+        groups = []
+        values = []
+        for size in np.flatnonzero(np.bincount(sizes)).tolist():
+            groups.append(np.flatnonzero(sizes == size))
+            i, j = pairs.i[groups[-1]], pairs.j[groups[-1]]
+            values += self._of_list(setting, x, y, i, j, size, both_ways or fills_lower_half)
+        tiles = pairs.reordered(np.concatenate(groups)).as_tile(setting, xp.concat(values, axis=-1))
+        if not fills_lower_half:
+            return tiles
+        places = setting.backend.arange(x.shape[0])
+        return xp.where(places[:, None] <= places, tiles[:1, ...], tiles[1:, ...])
 
-        def chosen(rows: Array, variables: np.ndarray, samples: np.ndarray) -> Array:
-            return xp.take(xp.take(rows, setting.indices(variables), axis=0), setting.indices(samples), axis=1)
-
-        def fill(tile: Tile) -> FilledTile:
-            samples = np.flatnonzero(x_groups.is_present[tile.rows] & y_groups.is_present[tile.columns])
-            x_variables = x_groups.order[slice(*tile.rows)]
-            y_variables = y_groups.order[slice(*tile.columns)]
-            if samples.size < MIN_POINTS:
-                shape = (1 + both_ways, len(self._wanted), x_variables.size, y_variables.size)
-                return FilledTile(tile, xp.full(shape, math.nan, dtype=setting.widest_float, device=backend.device))
-            a = chosen(x, x_variables, samples)
-            b = a if tile.is_diagonal else chosen(y, y_variables, samples)
-            search = GridSearch(setting, self.parameters, samples.size)
-            if tile.is_mirrored and not self.is_symmetric:
-                values = self._complete(search, a, b, both_ways=True)
-                return FilledTile(tile, values[:1, ...], values[1:, ...].mT)
-            return FilledTile(tile, self._complete(search, a, b, both_ways))
-
-        tiles = tiles_of(list(x_groups.is_present), list(y_groups.is_present), upper_only=y is x)
-        grouped = assemble(backend, (x.shape[0], y.shape[0]), map(fill, tiles))
-        rows_in_order = xp.take(grouped, setting.indices(np.argsort(x_groups.order)), axis=2)
-        return xp.take(rows_in_order, setting.indices(np.argsort(y_groups.order)), axis=3)
+    def _of_list(
+        self, setting: Setting, x: Ordered, y: Ordered, i: np.ndarray, j: np.ndarray, size: int, both_ways: bool
+    ) -> Iterator[Array]:
+        """Blocks of (direction, statistic, pair), for pairs that have one of the `search_sizes`."""
+        backend = setting.backend
+        if not size:
+            shape = (1 + both_ways, len(self._wanted), i.size)
+            yield setting.xp.full(shape, math.nan, dtype=setting.widest_float, device=backend.device)
+            return
+        search = GridSearch(setting, self.parameters, size)
+        pair_bytes = _BYTES_PER_LISTED_VALUE * x.row_count
+        room = backend.workspace_bytes(setting.limits, min(pair_bytes * i.size, _MAX_TILE_BYTES))
+        for start, stop in blocks_of(i.size, room / pair_bytes):
+            directions = search.listed_directions(x, y, setting.indices(i[start:stop]), setting.indices(j[start:stop]))
+            setting.limits.report((stop - start) * (1 + (y is x)))
+            yield self._statistics(search, *directions, both_ways)[..., 0]
 
 
 def mine_statistic(name: str, *, alpha: float = 0.6, c: float = 15, estimator: str = "approx") -> Statistic:

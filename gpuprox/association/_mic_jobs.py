@@ -15,6 +15,8 @@ from gpuprox._ranges import blocks_by_work, blocks_of
 from gpuprox._types import Array
 from gpuprox.association import _mic_loops as loops
 from gpuprox.association._counting import fixed_point_table
+from gpuprox.association._ordering_loops import ordering_size
+from gpuprox.association._orderings import Ordered
 from gpuprox.association._partitions import Partitioner, Pass
 from gpuprox.association._variables import Setting
 
@@ -99,6 +101,7 @@ class _Tile(NamedTuple):
     n: int
     height: int
     width: int
+    shift: int
 
 
 class LoopPartitioner(Partitioner):
@@ -122,6 +125,14 @@ class LoopPartitioner(Partitioner):
         for line, values in enumerate(variables):
             orderings[:, line, :] = values
         return orderings
+
+    def on_shared_rows(self, x: Ordered, y: Ordered, i: Array, j: Array) -> tuple[Sorted, Sorted]:
+        n = x.row_count
+        x_out, y_out = self.xp.empty((2, len(i), 3, self.n), dtype=self.xp.int32)
+        jobs = NumberedJobs(np.array([[len(i)]]), np.array([_WORK_PER_POINT * n]), are_sequential=True)
+        arguments = i, j, x.orderings, y.orderings, n, x_out, y_out, self.n
+        self.run_loop(loops.shared_orderings, jobs, ordering_size(n), arguments, self.limits)
+        return Sorted(*x_out.swapaxes(0, 1)), Sorted(*y_out.swapaxes(0, 1))
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         xp = self.xp
@@ -173,12 +184,14 @@ class LoopPartitioner(Partitioner):
             self.run_loop(loops.recurrence_stage, passes.stages(stop - start), 0, arguments, self.limits)
         return workspace
 
-    def _run(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
+    def _run(
+        self, labels: Array, columns: Sorted, passes: Sequence[Pass], is_listed: bool = False
+    ) -> tuple[Array, Array]:
         """The gains in fixed point and, if there is one pass and one pair, its tables."""
         height = labels.shape[1]
-        width = columns.order.shape[0]
+        width = 1 if is_listed else columns.order.shape[0]
         labels = self.backend.contiguous(labels, "int32")
-        tile = _Tile(labels, self._orderings(columns), self.x_log_x, self.n, height, width)
+        tile = _Tile(labels, self._orderings(columns), self.x_log_x, self.n, height, width, int(is_listed))
         gains = self.xp.empty((sum(one.max_columns - 1 for one in passes), height, width), dtype=self.xp.int64)
         every = _Passes.of(passes)
         is_spread = self._is_spread(every, height * width)
@@ -188,8 +201,8 @@ class LoopPartitioner(Partitioner):
                 tables = run(every.chosen(is_chosen), tile, gains)
         return gains, tables
 
-    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        return self._run(labels, columns, passes)[0] * self.unit
+    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass], is_listed: bool = False) -> Array:
+        return self._run(labels, columns, passes, is_listed)[0] * self.unit
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         _, tables = self._run(labels[None], columns, [one])

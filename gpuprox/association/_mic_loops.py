@@ -10,8 +10,12 @@ work in the pair's tables, whose lines have an entry for each edge between clump
 Lines are padded by repeating the last edge. In `best_columns` one worker takes a pair from start to end. To spread a
 pair over many workers, `fill_tables` is followed by the stages of `recurrence_stage`.
 
-A variable's `ordering` is three lines: its order, and where the run of ties at each place starts and ends. `x_log_x`
-holds m·log m in fixed point at index −m, and 0 at the indices from 1 to n.
+A variable's `ordering` is three lines of one length: its order, and where the run of ties at each place starts and
+ends. It may have fewer points than that, and its very last entry is their number. `x_log_x` holds m·log m in fixed
+point at index −m, and 0 at the indices from 1 to n.
+
+A tile of pairs has `height` variables for rows, each with `width` variables for columns. Those start `shift` later for
+each next variable of rows: 0 for all pairs, and 1 for a list.
 """
 
 from __future__ import annotations
@@ -41,6 +45,17 @@ from gpuprox._compiler.loops import (
     sync,
 )
 from gpuprox._numerics.binning_loops import ends_before
+from gpuprox.association._ordering_loops import (
+    END,
+    FIRST,
+    ORDER,
+    PLACES,
+    count_of,
+    line_of,
+    on_shared_rows,
+    ordering_at,
+    room_for,
+)
 
 PAD = 32  # a run of this many values is whole vectors on any processor, and one warp
 HEADER = PAD  # of a pair's tables. Its first entry is the number of clumps
@@ -84,6 +99,36 @@ def padded(count: Any) -> Any:
     if count <= PAD:
         return count
     return pitch_of(count - 1)
+
+
+def point_count(ordering: Any, length: Any) -> Any:
+    return np.int64(ordering[3 * length - 1])
+
+
+def copy_ordering(shared: Any, numbers: Any, row_count: Any, ordering: Any, length: Any) -> None:
+    """From the form of `_ordering_loops.py`, with new numbers for the rows."""
+    count = count_of(shared)
+    for k in range(ZERO, count):
+        ordering[k] = numbers[line_of(shared, row_count, ORDER)[k]]
+        ordering[length + k] = line_of(shared, row_count, FIRST)[k]
+        ordering[2 * length + k] = line_of(shared, row_count, END)[k]
+    ordering[3 * length - 1] = count
+
+
+def shared_orderings(
+    stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
+    i: Any, j: Any, x_orderings: Any, y_orderings: Any, row_count: Any, x_out: Any, y_out: Any, length: Any,
+) -> None:  # fmt: skip
+    """The orderings of pairs on their shared rows, which are numbered in order of x. A job is a pair."""
+    own = offset(scratch, first_job() * scratch_size)
+    for pair in range(first_number + first_job(), end_number, job_step()):
+        whole_x = ordering_at(x_orderings, i[pair], row_count)
+        whole_y = ordering_at(y_orderings, j[pair], row_count)
+        x = on_shared_rows(whole_x, whole_y, row_count, room_for(own, ZERO, row_count))
+        y = on_shared_rows(whole_y, whole_x, row_count, room_for(own, ONE, row_count))
+        numbers = line_of(x, row_count, PLACES)
+        copy_ordering(x, numbers, row_count, offset(x_out, 3 * length * pair), length)
+        copy_ordering(y, numbers, row_count, offset(y_out, 3 * length * pair), length)
 
 
 # Rows and clumps.
@@ -143,10 +188,11 @@ def label_rows(
         place = number // variable_count
         order = offset(orderings, (number - place * variable_count) * 3 * n)
         tie_starts = offset(order, n)
-        for k in range(lane(), n, LANES):
+        count = point_count(order, n)
+        for k in range(lane(), count, LANES):
             edges[k] = tie_starts[k] == k
         sync()
-        row_count = equipartition(edges, marked_edges(edges, n), bins[place])
+        row_count = equipartition(edges, marked_edges(edges, count), bins[place])
         row_counts[number] = row_count
         for row in range(row_count):
             for k in range(edges[row] + lane(), np.int64(edges[row + 1]), LANES):
@@ -154,10 +200,8 @@ def label_rows(
         sync()
 
 
-def clump(rows: Any, ordering: Any, n: Any, edges: Any) -> Any:
+def clump(rows: Any, tie_starts: Any, tie_ends: Any, n: Any, edges: Any) -> Any:
     """Edges between runs of points in one row. Tied points that lie in several rows are a run by themselves."""
-    tie_starts = offset(ordering, n)
-    tie_ends = offset(tie_starts, n)
     splits_ties = ZERO
     for k in range(ONE + lane(), n, LANES):
         changes = rows[k] != rows[k - 1]
@@ -204,8 +248,9 @@ def tabulate(rows: Any, n: Any, edges: Any, clumps: Any, bins: Any, counts: Any,
     sync()
 
 
-def start_tables(one: Any, labels: Any, ordering: Any, x_log_x: Any, n: Any, rows: Any, tables: Any) -> None:
+def start_tables(one: Any, labels: Any, ordering: Any, x_log_x: Any, line_length: Any, rows: Any, tables: Any) -> None:
     """Fill a pair's tables for one pass: the counts, the first line of `best`, and upper bounds in its other lines."""
+    n = point_count(ordering, line_length)
     bins = one[BINS]
     pitch = pitch_of(one[MAX_CLUMPS])
     best = offset(tables, HEADER)
@@ -215,7 +260,7 @@ def start_tables(one: Any, labels: Any, ordering: Any, x_log_x: Any, n: Any, row
     for k in range(lane(), n, LANES):
         rows[k] = labels[ordering[k]]
     sync()
-    clumps = clump(rows, ordering, n, clump_edges)
+    clumps = clump(rows, offset(ordering, line_length), offset(ordering, 2 * line_length), n, clump_edges)
     if clumps > one[MAX_CLUMPS]:
         clumps = equipartition(clump_edges, clumps, one[MAX_CLUMPS])
     tables[0] = clumps
@@ -300,7 +345,7 @@ def store_gains(one: Any, tables: Any, first_line: Any, end_line: Any, gains: An
 
 def best_columns(
     stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
-    passes: Any, labels: Any, orderings: Any, x_log_x: Any, n: Any, height: Any, width: Any, gains: Any,
+    passes: Any, labels: Any, orderings: Any, x_log_x: Any, n: Any, height: Any, width: Any, shift: Any, gains: Any,
 ) -> None:  # fmt: skip
     """The most information that 2, 3, … columns on one variable hold about the rows of another, times n.
 
@@ -314,7 +359,7 @@ def best_columns(
         pair = number - k * height * width
         i = pair // width
         row_labels = offset(labels, (one[PLACE] * height + i) * n)
-        ordering = offset(orderings, (pair - i * width) * 3 * n)
+        ordering = offset(orderings, (pair - i * (width - shift)) * 3 * n)
         start_tables(one, row_labels, ordering, x_log_x, n, as_int32(points), tables)
         for first_edge in range(ZERO, tables[0] + 1, LANES):
             relax(one, tables, x_log_x, first_edge, ZERO, n, ONE, one[MAX_COLUMNS])
@@ -328,7 +373,7 @@ def best_columns(
 
 def fill_tables(
     stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
-    passes: Any, labels: Any, orderings: Any, x_log_x: Any, n: Any, height: Any, width: Any,
+    passes: Any, labels: Any, orderings: Any, x_log_x: Any, n: Any, height: Any, width: Any, shift: Any,
     first_pair: Any, block_size: Any, workspace: Any, pair_size: Any,
 ) -> None:  # fmt: skip
     """Start the tables of a block of pairs, each in `pair_size` of the workspace. A job is a pass and a pair."""
@@ -339,7 +384,7 @@ def fill_tables(
         in_block = number - k * block_size
         i = (first_pair + in_block) // width
         row_labels = offset(labels, (one[PLACE] * height + i) * n)
-        ordering = offset(orderings, (first_pair + in_block - i * width) * 3 * n)
+        ordering = offset(orderings, (first_pair + in_block - i * (width - shift)) * 3 * n)
         tables = offset(workspace, in_block * pair_size + one[TABLES_START])
         start_tables(one, row_labels, ordering, x_log_x, n, points, tables)
 

@@ -16,11 +16,11 @@ from gpuprox.association._ordering_loops import (
     END,
     FIRST,
     ORDER,
-    PLACE,
+    PLACES,
     after_rooms,
     break_ties,
     count_of,
-    line,
+    line_of,
     on_shared_rows,
     ordering_at,
     restrict,
@@ -94,9 +94,9 @@ def larger(a: Any, b: Any) -> Any:
 
 def mark_usable_rows(labels: Any, other: Any, n: Any, is_unusable: Any) -> Any:
     """A row is usable if both variables have it, and another such row has its label. Returns how many both have."""
-    order = line(labels, n, ORDER)
-    end = line(labels, n, END)
-    place = line(other, n, PLACE)
+    order = line_of(labels, n, ORDER)
+    end = line_of(labels, n, END)
+    place = line_of(other, n, PLACES)
     for row in range(ZERO, n):
         is_unusable[row] = 1
     total = ZERO
@@ -131,9 +131,9 @@ def list_points(x: Any, y: Any, n: Any, copies: Any, rows: Any, by_x: Any, by_y:
 
     Of equal points only `copies` are kept, since a search needs no more. The first has the weight of them all.
     """
-    x_first = line(x, n, FIRST)
-    y_first = line(y, n, FIRST)
-    y_place = line(y, n, PLACE)
+    x_first = line_of(x, n, FIRST)
+    y_first = line_of(y, n, FIRST)
+    y_place = line_of(y, n, PLACES)
     count = count_of(x)
     for k in range(ZERO, count):
         by_y[k] = -ONE
@@ -301,8 +301,8 @@ def count_along(values: Any, ordering: Any, n: Any, centre: Any, inner: Any, out
         length -= half
     within = high + 1 - low
     # Step over the runs on the edge. It is seldom that a second step is needed.
-    first = line(ordering, n, FIRST)
-    end = line(ordering, n, END)
+    first = line_of(ordering, n, FIRST)
+    end = line_of(ordering, n, END)
     has_edge = inner > 0
     while has_edge:
         low = choose(values[low] <= centre - inner, np.int64(end[low]), low)
@@ -354,7 +354,7 @@ def mean_information(
 
     count = count_of(x)
     rows = as_int32(spare)
-    break_ties(x, n, line(y, n, ORDER), offset(rows, n), rows)
+    break_ties(x, n, line_of(y, n, ORDER), offset(rows, n), rows)
     size = list_points(x, y, n, neighbors + 1, rows, by_x, by_y, weights)
     leaves = leaf_count(size)
     leaf_size = (size + leaves - 1) // leaves
@@ -369,8 +369,8 @@ def mean_information(
         points[2 * p + 1] = FAR
         point_weights[p] = ZERO
 
-    y_first = line(y, n, FIRST)
-    y_end = line(y, n, END)
+    y_first = line_of(y, n, FIRST)
+    y_end = line_of(y, n, END)
     total = FLOAT_ZERO
     for leaf in range(ZERO, leaves):
         if stop[0] != 0:
@@ -435,7 +435,7 @@ def neighbour_sums(
         sorted_values(x, n, x_by_row, x_values)
         if has_labels:
             for k in range(ZERO, count):
-                y_values[k] = LABEL_GAP * line(y, n, FIRST)[k]
+                y_values[k] = LABEL_GAP * line_of(y, n, FIRST)[k]
         else:
             sorted_values(y, n, y_by_row, y_values)
             standardize(x_values, count)

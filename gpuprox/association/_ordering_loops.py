@@ -18,7 +18,7 @@ from gpuprox._compiler.loops import ONE, ZERO, as_int32, choose, offset
 
 HEADER = 2
 PRESENT, HAS_TIES = range(HEADER)
-ORDER, FIRST, END, PLACE = range(4)
+ORDER, FIRST, END, PLACES = range(4)
 POINTS_PER_CHECK = 2**16  # of the flag that asks a loop to stop
 
 
@@ -27,7 +27,7 @@ def ordering_size(n: Any) -> Any:
     return HEADER + 4 * n
 
 
-def line(ordering: Any, n: Any, which: Any) -> Any:
+def line_of(ordering: Any, n: Any, which: Any) -> Any:
     return offset(ordering, HEADER + which * n)
 
 
@@ -37,12 +37,12 @@ def count_of(ordering: Any) -> Any:
 
 def restrict(ordering: Any, n: Any, marks: Any, limit: Any, out: Any) -> None:
     """Write the ordering of the rows whose marks are below a limit. They keep their numbers."""
-    order = line(ordering, n, ORDER)
-    first = line(ordering, n, FIRST)
-    new_order = line(out, n, ORDER)
-    new_first = line(out, n, FIRST)
-    new_end = line(out, n, END)
-    new_place = line(out, n, PLACE)
+    order = line_of(ordering, n, ORDER)
+    first = line_of(ordering, n, FIRST)
+    new_order = line_of(out, n, ORDER)
+    new_first = line_of(out, n, FIRST)
+    new_end = line_of(out, n, END)
+    new_place = line_of(out, n, PLACES)
     count = ZERO
     for k in range(ZERO, count_of(ordering)):
         row = order[k]  # one that is left out is overwritten, since a branch would be mispredicted
@@ -86,7 +86,7 @@ def on_shared_rows(ordering: Any, other: Any, n: Any, room: Any) -> Any:
     """The ordering on the rows that another variable has too. It is written to `room`, unless it stays as it is."""
     shared = ordering
     if count_of(other) < n:
-        restrict(ordering, n, line(other, n, PLACE), count_of(other), room)
+        restrict(ordering, n, line_of(other, n, PLACES), count_of(other), room)
         shared = room
     return shared
 
@@ -102,8 +102,8 @@ def after_rooms(scratch: Any, n: Any) -> Any:
 
 def break_ties(ordering: Any, n: Any, rows: Any, cursors: Any, out: Any) -> None:
     """Write the order of a variable in which tied rows come as they do in `rows`."""
-    first = line(ordering, n, FIRST)
-    place = line(ordering, n, PLACE)
+    first = line_of(ordering, n, FIRST)
+    place = line_of(ordering, n, PLACES)
     count = count_of(ordering)
     for k in range(ZERO, count):
         cursors[k] = k
@@ -116,7 +116,7 @@ def break_ties(ordering: Any, n: Any, rows: Any, cursors: Any, out: Any) -> None
 
 def sorted_values(ordering: Any, n: Any, values: Any, out: Any) -> None:
     """Write at least one value in order, less the median and over the range, so that no square leaves the floats."""
-    order = line(ordering, n, ORDER)
+    order = line_of(ordering, n, ORDER)
     count = count_of(ordering)
     median = values[order[count >> 1]]
     extent = values[order[count - 1]] - values[order[0]]

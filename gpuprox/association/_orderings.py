@@ -13,7 +13,7 @@ from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import Sorted, marked_first
 from gpuprox._numerics.standardization import nonzero_scale
 from gpuprox._ranges import Block, blocks_of
-from gpuprox._types import Array, Namespace
+from gpuprox._types import Array, Namespace, dtype_name
 from gpuprox.association import _ordering_loops as layout
 from gpuprox.association._variables import Columns, Setting, loaded_blocks
 
@@ -39,7 +39,7 @@ class Ordered(NamedTuple):
 
     @property
     def is_present(self) -> Array:
-        return self.line(layout.PLACE) < self.orderings[:, layout.PRESENT : layout.PRESENT + 1]
+        return self.line(layout.PLACES) < self.orderings[:, layout.PRESENT : layout.PRESENT + 1]
 
 
 def _orderings_of(backend: Backend, rows: Array, shuffles_ties: bool) -> Array:
@@ -90,7 +90,7 @@ def ordered(setting: Setting, columns: Columns, keeps_values: bool = False, shuf
 
     def joined(blocks: list[Array]) -> Array:
         whole = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
-        return xp.reshape(whole, (-1, whole.shape[-1]))
+        return backend.contiguous(xp.reshape(whole, (-1, whole.shape[-1])), dtype_name(whole))
 
     return Ordered(joined(orderings), joined(values) if keeps_values else None, (*batch_shape, columns.count))
 
@@ -122,7 +122,7 @@ class Side(NamedTuple):
     def of(backend: Backend, variables: Ordered, index: Array) -> Side:
         xp = backend.xp
         chosen = variables._replace(orderings=xp.astype(xp.take(variables.orderings, index, axis=0), index.dtype))
-        order, first, end, place = map(chosen.line, (layout.ORDER, layout.FIRST, layout.END, layout.PLACE))
+        order, first, end, place = map(chosen.line, (layout.ORDER, layout.FIRST, layout.END, layout.PLACES))
         values = None if variables.values is None else xp.take(variables.values, index, axis=0)
         return Side(order, first, end, place, chosen.orderings[:, layout.PRESENT : layout.PRESENT + 1], values, index)
 

@@ -13,6 +13,7 @@ from gpuprox._numerics.ranks import Sorted, run_bounds
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace
 from gpuprox.association._counting import x_log_x
+from gpuprox.association._orderings import Ordered, Side, gather, shared_sides
 from gpuprox.association._variables import Setting
 
 _BYTES_PER_COUNT = 32  # of array code: a count of points, and the temporaries of its cost
@@ -38,11 +39,20 @@ class Partitioner(Protocol):
     def scratch_bytes(self, one: Pass) -> int:
         """For one pair."""
 
+    def on_shared_rows(self, x: Ordered, y: Ordered, i: Array, j: Array) -> tuple[Sorted, Sorted]:
+        """Variables i[p] of x and j[p] of y, for each p. The last `end` of each is its number of points.
+
+        Loops take pairs that share fewer rows than their number of points too.
+        """
+
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         """Each point's row, as (passes, variables, points), and how many rows each variable has."""
 
-    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        """n times the most information in nats, as (columns from 2 for each pass in turn, row and column variable)."""
+    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass], is_listed: bool = False) -> Array:
+        """n times the most information in nats, as (columns from 2 for each pass in turn, row and column variable).
+
+        If `is_listed`, each row variable has one column variable: that in the same place.
+        """
 
     def tables(self, labels: Array, columns: Sorted, one: Pass) -> tuple[Array, Array]:
         """For one pair: the cumulated histogram, and the least cost of at most 1, 2, … columns up to each edge."""
@@ -68,6 +78,15 @@ class ArrayPartitioner(Partitioner):
 
     def scratch_bytes(self, one: Pass) -> int:
         return _BYTES_PER_COUNT * ((one.max_clumps + 1) ** 2 + self.n) * one.bins
+
+    def on_shared_rows(self, x: Ordered, y: Ordered, i: Array, j: Array) -> tuple[Sorted, Sorted]:
+        a, b = shared_sides(self.backend, x, y, i, j)
+
+        def numbered_by_x(side: Side) -> Sorted:
+            lines = gather(self.xp, a.place, side.order), side.first, side.end
+            return Sorted(*(line[:, : self.n] for line in lines))
+
+        return numbered_by_x(a), numbered_by_x(b)
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
         xp, backend = self.xp, self.backend
@@ -117,18 +136,19 @@ class ArrayPartitioner(Partitioner):
             best.append(xp.min(best[-1][:, :, None] + costs, axis=1))
         return counts, xp.stack(best, axis=1)
 
-    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass]) -> Array:
-        return self.xp.concat([self._gains_of_pass(labels[k, ...], columns, one) for k, one in enumerate(passes)])
+    def gains(self, labels: Array, columns: Sorted, passes: Sequence[Pass], is_listed: bool = False) -> Array:
+        gains = [self._gains_of_pass(labels[k, ...], columns, one, is_listed) for k, one in enumerate(passes)]
+        return self.xp.concat(gains)
 
-    def _gains_of_pass(self, labels: Array, columns: Sorted, one: Pass) -> Array:
+    def _gains_of_pass(self, labels: Array, columns: Sorted, one: Pass, is_listed: bool) -> Array:
         xp = self.xp
         height = labels.shape[0]
-        width = columns.order.shape[0]
+        width = 1 if is_listed else columns.order.shape[0]
         max_pairs = self.setting.limits.bytes_for(Share.SCRATCH) / self.scratch_bytes(one)
         gains = []
         for block in blocks_of(height * width, max_pairs):
             pairs = self.backend.arange(*block)
-            chosen = Sorted(*(xp.take(array, pairs % width, axis=0) for array in columns))
+            chosen = Sorted(*(xp.take(array, pairs if is_listed else pairs % width, axis=0) for array in columns))
             _, best = self.tables(xp.take(labels, pairs // width, axis=0), chosen, one)
             gains.append(best[:, :1, -1] - best[:, 1:, -1])
         return xp.reshape(xp.concat(gains).mT, (one.max_columns - 1, height, width))

@@ -12,10 +12,10 @@ from gpuprox.association._ordering_loops import (
     END,
     HAS_TIES,
     ORDER,
-    PLACE,
+    PLACES,
     after_rooms,
     count_of,
-    line,
+    line_of,
     on_shared_rows,
     ordering_at,
     room_for,
@@ -26,9 +26,9 @@ SUM_COUNT = 4
 
 def rank_jumps(x: Any, n: Any, y: Any) -> Any:
     """How far the rank of y moves in all, along the order of x. Tied values take the last of their ranks."""
-    order = line(x, n, ORDER)
-    place = line(y, n, PLACE)
-    end = line(y, n, END)
+    order = line_of(x, n, ORDER)
+    place = line_of(y, n, PLACES)
+    end = line_of(y, n, END)
     total = ZERO
     previous = np.int64(end[place[order[0]]])
     for k in range(ONE, count_of(x)):
@@ -43,7 +43,7 @@ def rank_spread(y: Any, n: Any) -> Any:
     count = np.float64(count_of(y))
     if y[HAS_TIES] == 0:
         return count * (count * count - 1) / 6
-    end = line(y, n, END)
+    end = line_of(y, n, END)
     total = FLOAT_ZERO
     k = ZERO
     while k < count:
@@ -54,7 +54,7 @@ def rank_spread(y: Any, n: Any) -> Any:
 
 def rank_variance(y: Any, n: Any, ranks: Any) -> Any:
     count = count_of(y)
-    end = line(y, n, END)
+    end = line_of(y, n, END)
     for k in range(ZERO, count):
         ranks[k] = end[k] - end[count >> 1]
     row_sums = offset(ranks, n)
@@ -79,7 +79,7 @@ def xi_sums(
         sums[1] = rank_jumps(x, n, y)
         sums[2] = rank_spread(y, n)
         # A constant x says nothing, whatever the order of its ties.
-        if line(x, n, END)[0] == count_of(x):
+        if line_of(x, n, END)[0] == count_of(x):
             sums[2] = FLOAT_ZERO
         if is_tested != 0:
             sums[3] = rank_variance(y, n, as_float64(after_rooms(own, n)))

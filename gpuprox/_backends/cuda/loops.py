@@ -74,16 +74,21 @@ class _EmptyChunk(Call):
 def _source(loop: loops.Loop, types: tuple[str, ...], is_sequential: bool) -> str:
     """Transpile the loop and its helpers, with the names of the loop language bound to their meaning on a GPU."""
     helpers: dict[str, Any] = {"offset": loops.offset, **loops.helpers_of(loop)}
-    names = {name: value for function in (*helpers.values(), loop) for name, value in function.__globals__.items()}
-    names |= {"LANES": np.int64(WARP), "CHUNK": np.int64(_CHUNK), "empty_chunk": _EmptyChunk("empty_chunk")}
+    names: dict[str, Any] = {
+        "LANES": np.int64(WARP),
+        "CHUNK": np.int64(_CHUNK),
+        "empty_chunk": _EmptyChunk("empty_chunk"),
+    }
     functions = [intrinsics.SOURCE, f"constexpr int CHUNK = {_CHUNK};"]
     language = _FUNCTIONS | _FOR_SEQUENTIAL_JOBS if is_sequential else _FUNCTIONS
     for name, (returns, parameters, body) in language.items():
         names[name] = Call(f"loop_{name}", returns and _type_of(returns))
         functions.append(f"__device__ inline {names[name].returns} loop_{name}({parameters}) {{ {body} }}")
-    for name, helper in helpers.items():
-        names[name] = device_rawkernel(FunctionType(helper.__code__, names))
-    kernel = FunctionType(loop.__code__, names)
+    copies = {one: FunctionType(one.__code__, dict(one.__globals__)) for one in (*helpers.values(), loop)}
+    names |= {name: device_rawkernel(copies[helper]) for name, helper in helpers.items()}
+    for copy in copies.values():
+        copy.__globals__.update(names)
+    kernel = copies[loop]
     occupancy = WARP, _WARPS_PER_MULTIPROCESSOR
     source = source_of(kernel, list(map(_type_of, types)), "\n".join(functions), occupancy)
     return source.replace(f"void {loop.__name__}(", "void kernel(")
