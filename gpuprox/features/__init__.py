@@ -6,6 +6,7 @@ from gpuprox.features._discretization import Discretizer
 from gpuprox.features._reduction import PCA, TruncatedSVD
 from gpuprox.features._scaling import RangeScaler, Standardizer
 from gpuprox.features._selection import select
+from gpuprox.features._selector import Selector
 from gpuprox.features._signals import fourier, wavelet
 from gpuprox.features._weighting import attribute_weights
 
@@ -14,6 +15,7 @@ __all__ = [
     "Discretizer",
     "NotFittedError",
     "RangeScaler",
+    "Selector",
     "Standardizer",
     "TruncatedSVD",
     "attribute_weights",

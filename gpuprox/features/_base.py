@@ -72,6 +72,7 @@ class Transformer:
 
     _takes_sparse = False
     _takes_nan = True
+    _reads = "numbers"  # see `read_data`
     _empty_array: Array  # in the library and on the device of the fitted data
     _schema: Schema | None
     n_features_in_: int
@@ -87,7 +88,7 @@ class Transformer:
         raise NotImplementedError
 
     def _read(self, X: Array, like: Schema | None = None) -> Data:
-        data = read_data(X, "X", like=like)
+        data = read_data(X, "X", reads=self._reads, like=like)
         if data.is_vector or data.array.ndim != 2 or not data.array.shape[1]:
             raise _shape_error(data)
         if not self._takes_sparse:
@@ -103,8 +104,11 @@ class Transformer:
         attributes["_empty_array"] = setting.backend.arange(0)
         for name, value in attributes.items():
             setattr(self, name, _from_backend(setting.route, value))
+        self._note_columns(data)
+
+    def _note_columns(self, data: Data) -> None:
         self._schema = data.schema
-        self.n_features_in_ = rows.shape[1]
+        self.n_features_in_ = data.array.shape[1]
         vars(self).pop("feature_names_in_", None)
         if data.schema:
             self.feature_names_in_ = np.array([str(name) for name in data.names], object)
@@ -134,13 +138,15 @@ class Transformer:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"this {type(self).__name__} is not fitted: call fit first")
 
+    def _check_width(self, given: int, width: int) -> None:
+        if given != width:
+            raise ValueError(
+                f"X has {given} features, but {type(self).__name__} is expecting {width} features as input"
+            )
+
     def _apply(self, function: Callable[[Setting, Array], Array], data: Data, width: int) -> Array:
         """Run a function of the fitted transformer on rows that must have this width."""
-        given_width = data.array.shape[1]
-        if given_width != width:
-            raise ValueError(
-                f"X has {given_width} features, but {type(self).__name__} is expecting {width} features as input"
-            )
+        self._check_width(data.array.shape[1], width)
         setting, rows = move_to_backend(data.array, self._empty_array)
         with np.errstate(all="ignore"):
             return setting.route.from_backend(function(setting._replace(names=data.names), rows))
@@ -157,12 +163,15 @@ class Transformer:
         library = self._output_library()
         if library == "default":
             return self._apply(self._transform, data, self.n_features_in_)
+        return self._as_frame(library, to_host(self._apply(self._transform, data, self.n_features_in_)), data.table)
+
+    def _as_frame(self, library: str, result: np.ndarray, table: Any) -> Any:
+        """A pandas result keeps the index of a pandas `table`."""
         frame_type = importlib.import_module(library).DataFrame
-        result = to_host(self._apply(self._transform, data, self.n_features_in_))
         names = list(self.get_feature_names_out())
         if library == "polars":
             return frame_type(result, names, orient="row")
-        index = data.table.index if isinstance(data.table, frame_type) else None
+        index = table.index if isinstance(table, frame_type) else None
         return frame_type(result, index, names)
 
     def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> np.ndarray:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from gpuprox._types import Array
 from gpuprox.association._codes import encode
+from gpuprox.association._entropies import MutualInformation, read_bins
+from gpuprox.association._mutual_information import DEFAULT_NEIGHBORS, information_statistic
+from gpuprox.association._statistic import Statistic
 from gpuprox.association._top_pairs import STATISTICS
 from gpuprox.association._variables import Columns
 from gpuprox.features._labelled import Labelled
 
-SCORES = ("mutual_information", "mic", "correlation", "pearson", "spearman")
+SCORES = ("mutual_information", "mic", "correlation", "pearson", "spearman", "kendall", "distance", "xi")
 _MAX_BINS = 10
 _MIN_ROWS_PER_CELL = 4  # of the joint table of two binned columns, below which mutual information is mostly bias
 
@@ -18,47 +22,57 @@ _MIN_ROWS_PER_CELL = 4  # of the joint table of two binned columns, below which 
 class Scorer:
     """Owns the columns and the target in the form that one of `SCORES` needs."""
 
-    def __init__(self, data: Labelled, score: str) -> None:
+    def __init__(self, data: Labelled, score: str, neighbors: int | None = None, bins: int | None = None) -> None:
         self.data = data
-        self.statistic = STATISTICS["pearson" if score == "correlation" else score]()
+        self.is_information = score == "mutual_information"
+        self.bins = read_bins(bins)
         target, class_count = data.target
         self.x = Columns(data.values, data.names, "X", is_categorical=data.is_categorical)
         self.y = Columns(target[:, None], [0], "y", is_categorical=[class_count is not None])
-        if score == "mutual_information":
-            self.x = self._binned(self.x)
-            self.y = self._binned(self.y)
-        elif any(data.is_categorical):
+        if self.is_information:
+            if neighbors is None and bins is None:  # so that whole numbers are quantities, however many there are
+                neighbors = DEFAULT_NEIGHBORS
+            self.statistic = information_statistic(neighbors=neighbors, bins=bins)
+            return
+        self.statistic = STATISTICS["pearson" if score == "correlation" else score]()
+        if any(data.is_categorical):
             raise TypeError(f"score {score!r} needs numeric columns: use 'mutual_information' for text and categories")
-        elif class_count is not None and class_count > 2:  # each class against the rest, as their numbers mean nothing
+        if class_count is not None and class_count > 2:  # each class against the rest, as their numbers mean nothing
             xp = data.xp
             indicators = target[:, None] == xp.astype(data.backend.arange(class_count), target.dtype)
             self.y = Columns(xp.astype(indicators, xp.int8), range(class_count), "y")
 
-    def _binned(self, columns: Columns) -> Columns:
+    @cached_property
+    def _binned(self) -> Columns:
         xp = self.data.xp
-        bins = max(2, min(_MAX_BINS, math.isqrt(self.data.n // _MIN_ROWS_PER_CELL)))
-        codes = encode(self.data.setting, columns, bins).values.mT
+        bins = self.bins or max(2, min(_MAX_BINS, math.isqrt(self.data.n // _MIN_ROWS_PER_CELL)))
+        codes = encode(self.data.setting, self.x, bins).values.mT
         is_missing = codes < 0
         if bool(xp.any(is_missing)):
             codes = xp.where(is_missing, math.nan, xp.astype(codes, self.data.setting.widest_float))
-        return columns._replace(values=codes)
+        return self.x._replace(values=codes)
 
-    def _strongest_association(self, others: Columns) -> Array:
+    def _strongest_association(self, statistic: Statistic, columns: Columns, others: Columns) -> Array:
+        """At least 0, also where it is undefined."""
         xp = self.data.xp
         setting = self.data.setting
-        strengths = xp.astype(xp.abs(self.statistic(setting, self.x, others)), setting.widest_float)
-        return xp.max(xp.where(xp.isnan(strengths), 0.0, strengths), axis=1)
+        strengths = xp.astype(statistic.sizes(statistic(setting, columns, others)), setting.widest_float)
+        return xp.max(xp.where(strengths > 0, strengths, 0.0), axis=1)
 
     def relevance(self) -> Array:
         """Each column's association with the target. That of an ID is 0."""
-        return self.data.xp.where(self.data.is_identifier, 0.0, self._strongest_association(self.y))
+        strengths = self._strongest_association(self.statistic, self.x, self.y)
+        return self.data.xp.where(self.data.is_identifier, 0.0, strengths)
 
     def redundancy(self, k: int) -> Array:
-        """Each column's association with column k, as a share of that column's with itself."""
-        column = Columns(
-            self.x.values[:, k : k + 1], [self.data.names[k]], "X", is_categorical=[self.data.is_categorical[k]]
-        )
-        strengths = self._strongest_association(column)
+        """Each column's association with column k, as a share of that column's with itself.
+
+        Information is between bins here, since a continuous column has no finite information with itself.
+        """
+        statistic, columns = self.statistic, self.x
+        if self.is_information:
+            statistic, columns = MutualInformation(None, 2, None), self._binned
+        strengths = self._strongest_association(statistic, columns, columns(k, k + 1))
         if not float(strengths[k]):
             return strengths
         return self.data.xp.clip(strengths / strengths[k], max=1)

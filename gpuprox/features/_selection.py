@@ -30,9 +30,8 @@ _CHOSEN_MERIT = -2.0
 SubsetScore = Callable[[Sequence[int]], float]
 
 
-def _filter(data: Labelled, k: int, score: str) -> list[int]:
+def _filter(data: Labelled, k: int, scorer: Scorer) -> list[int]:
     xp = data.xp
-    scorer = Scorer(data, score)
     relevance = scorer.relevance()
     merit = xp.where(data.is_identifier, _ID_MERIT, relevance)
     chosen = [int(xp.argmax(merit))]
@@ -136,11 +135,16 @@ def _embedded(importances: np.ndarray, width: int, k: int) -> list[int]:
     return np.argsort(-importances, kind="stable")[:k].tolist()
 
 
-def _check_options(method: str, score: Any, direction: str, model: Any) -> None:
+def check_options(method: str, score: Any, direction: str, model: Any, neighbors: Any, bins: Any) -> None:
     one_of("method", method, ("filter", "wrapper", "exhaustive", "embedded"))
     one_of("direction", direction, ("forward", "backward") if method == "wrapper" else ("forward",))
     if (model is not None) != (method == "embedded") or (model is not None and score is not None):
         raise TypeError("method 'embedded' takes a model and no score, and no other method takes a model")
+    is_information = method == "filter" and score in (None, "mutual_information")
+    if not is_information and (neighbors is not None or bins is not None):
+        raise TypeError(
+            f"neighbors and bins are for method 'filter' with score 'mutual_information', got {method!r} and {score!r}"
+        )
     if score is None:
         return
     if method == "filter":
@@ -159,6 +163,8 @@ def select(
     *,
     direction: Literal["forward", "backward"] = "forward",
     model: Any = None,
+    neighbors: int | None = None,
+    bins: int | None = None,
 ) -> Array:
     """The indices of the `k` columns that best predict `y`, best first. Columns that number the rows come last.
 
@@ -166,14 +172,17 @@ def select(
         method: "filter" takes the most relevant column in turn, less its redundancy with those taken. "wrapper" adds
             or removes columns by the score of the whole subset, in the given `direction`. "exhaustive" scores every
             subset, up to 20,000 of them. "embedded" reads the importances or coefficients of a fitted `model`.
-        score: For "filter": "mutual_information" (the default), "mic", "correlation" or "spearman". For subsets: a
-            function of `(X, y)` that is higher for better ones; by default leave-one-out nearest-neighbour accuracy.
+        score: For "filter": "mutual_information" (the default), "mic", "correlation" or any of its methods. For
+            subsets: a function of `(X, y)` that is higher for better ones; by default leave-one-out nearest-neighbour
+            accuracy.
+        neighbors: For "mutual_information": how many nearest neighbours estimate it for numeric columns, by default 3.
+        bins: Cut numeric columns into this many bins instead, which is quicker.
 
     >>> X = np.random.default_rng(0).normal(size=(200, 5))
     >>> np.sort(select(X, (X[:, 1] > 0) ^ (X[:, 3] > 0), 2, "wrapper"))
     array([1, 3])
     """
-    _check_options(method, score, direction, model)
+    check_options(method, score, direction, model, neighbors, bins)
     k = count_of(k, "k")
     importances = None if model is None else _importances(model)
     data = Labelled(X, y, "select")
@@ -183,7 +192,7 @@ def select(
         if importances is not None:
             chosen = _embedded(importances, data.width, k)
         elif method == "filter":
-            chosen = _filter(data, k, str(score or "mutual_information"))
+            chosen = _filter(data, k, Scorer(data, str(score or "mutual_information"), neighbors, bins))
         elif method == "exhaustive":
             chosen = _exhaustive(_candidates(data, k), k, _subset_score(data, y, score))
         else:

@@ -15,6 +15,8 @@ from gpuprox.features._labelled import Labelled
 from gpuprox.features._relevance import Scorer
 from gpuprox.neighbors import knn
 
+_RELIEFF_NEIGHBORS = 10
+
 
 def _summed_differences(data: Labelled, queries: Array, reference: Array, indices: Array, weights: Array) -> Array:
     """Each column's mean difference between a query and its neighbours, in a weighted sum over the queries."""
@@ -61,23 +63,34 @@ def _relieff(data: Labelled, neighbors: int) -> Array:
 
 @on_data_device
 def attribute_weights(
-    X: Array, y: Array, method: Literal["relieff", "mutual_information"] = "relieff", *, neighbors: int = 10
+    X: Array,
+    y: Array,
+    method: Literal["relieff", "mutual_information"] = "relieff",
+    *,
+    neighbors: int | None = None,
+    bins: int | None = None,
 ) -> Array:
     """A weight for each column, ready to pass as `w`: not negative, and summing to 1.
 
-    "relieff" compares each row with its `neighbors` nearest of each class, and so sees attributes that matter only
-    together. "mutual_information" scores each alone. If no column says anything, all weigh the same.
+    "relieff" compares each row with its `neighbors` nearest of each class, by default 10, and so sees attributes that
+    matter only together. "mutual_information" scores each alone: a numeric one by its `neighbors` nearest, by default
+    3, or else in `bins`. If no column says anything, all weigh the same.
 
     >>> X = np.random.default_rng(0).normal(size=(200, 3))
     >>> attribute_weights(X, X[:, 0] * X[:, 2] > 0).round(1)
     array([0.6, 0. , 0.4])
     """
     one_of("method", method, ("relieff", "mutual_information"))
-    neighbors = count_of(neighbors, "neighbors")
+    neighbors = None if neighbors is None else count_of(neighbors, "neighbors")
+    if method == "relieff" and bins is not None:
+        raise TypeError(f"bins is for method 'mutual_information', got bins={bins!r} with 'relieff'")
     data = Labelled(X, y, "attribute_weights")
     xp = data.xp
     with np.errstate(all="ignore"):
-        merit = _relieff(data, neighbors) if method == "relieff" else Scorer(data, method).relevance()
+        if method == "relieff":
+            merit = _relieff(data, neighbors or _RELIEFF_NEIGHBORS)
+        else:
+            merit = Scorer(data, method, neighbors, bins).relevance()
         merit = xp.clip(merit, min=0)
         if not bool(xp.any(merit > 0)):
             merit = xp.ones_like(merit)
