@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from references import close
 from scipy import special, stats
+from test_columns import peak_beyond_result
 
 import gpuprox as gp
 from gpuprox._numerics.tails import correlation_tail
@@ -26,7 +27,7 @@ def related(rng, n, width, strength=0.5, missing=0.0):
 
 def by_scipy(measure, x):
     """Every pair, by its columns. The rows are shuffled as xi shuffles its ties."""
-    x = x[np.random.RandomState(0).permutation(len(x))]
+    x = x[np.argsort(np.random.RandomState(0).permutation(len(x)))]
     rows = []
     for i, j in (permutations if measure == "xi" else combinations)(range(x.shape[1]), 2):
         shared = ~np.isnan(x[:, i] + x[:, j])
@@ -100,6 +101,14 @@ def test_one_walk_serves_when_few_pairs_are_significant(engine, spy, rng):
     walks = spy(PairSearch, "scores")
     found = engine.top_pairs(x, None, "pearson", q=0.01, memory=40 * 2**10)
     assert (found.first.tolist(), found.second.tolist(), len(walks)) == ([4], [9], 1)
+
+
+@pytest.mark.parametrize("measure", ["pearson", "kendall"])
+def test_memory_holds_when_few_pairs_are_significant(measure, rng):
+    """The pairs with a p-value below q would take more than this alone."""
+    x = rng.normal(size=(12, 1200))
+    gp.top_pairs(x[:, :9], None, measure, k=1)
+    assert peak_beyond_result(lambda: gp.top_pairs(x, None, measure, q=0.2, memory=2**21, threads=1).p) < 2**22
 
 
 def test_q_is_inclusive_in_float32(rng):

@@ -104,6 +104,12 @@ def test_ties_do_not_hide_dependence(rng):
     assert nats(levels / 7, np.cos(levels)) == pytest.approx(entropy(np.bincount(levels)), abs=0.002)
 
 
+def test_values_far_below_the_others_stay_distinct(engine, rng):
+    """As p-values do. Scaling the smallest by a power of two scales all their neighbours alike."""
+    x = rng.random((50, 2))
+    close(*(engine.mutual_information(np.vstack([x[:20] * 2.0**power, x[20:]]))[0, 1] for power in (-30, -99)))
+
+
 def test_ties_need_no_order_of_rows_or_columns_and_no_units(rng):
     x = tied_table(rng, 400)
     answer = nats(x, neighbors=3)

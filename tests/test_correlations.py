@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from backends import require
+from backends import jax_32_bit, require
 from references import close
 from scipy import stats
 
@@ -30,7 +30,7 @@ every_method = pytest.mark.parametrize("method", PEERS)
 
 def by_peer(method, x, y=None):
     """SciPy's xi keeps ties in the order of their rows, so the rows are shuffled as ours are."""
-    rows = np.random.RandomState(0).permutation(len(x))
+    rows = np.argsort(np.random.RandomState(0).permutation(len(x)))
 
     def one(a, b):
         shared = ~np.isnan(a + b)
@@ -97,7 +97,24 @@ def test_against_dcor(rng):
 @pytest.mark.parametrize("method", ["kendall", "xi"])
 def test_long_columns(method, rng):
     x = table(rng, 100_000)[:, [0, 2]]
-    close(gp.correlation(x, method=method), by_peer(method, x))
+    answer = by_peer(method, x)
+    close(gp.correlation(x, method=method), answer)
+    close(gp.correlation(*x.T, method), answer[0, 1])
+
+
+def test_kendall_counts_beyond_the_fields_of_its_tree():
+    """Moving the first m of n rows to the end makes m·(n − m) pairs discordant."""
+    n, m = 5_000_000, 1_234_567
+    x = np.arange(n, dtype="int32")
+    close(gp.correlation(x, np.roll(x, -m), "kendall"), 1 - 4 * m * (n - m) / (n * (n - 1)))
+
+
+def test_xi_breaks_ties_alike_with_only_32_bits(rng):
+    """The square of the number of rows is beyond the integers."""
+    x, y = np.float32(table(rng, 50_000)[:, [2, 0]].T)
+    with jax_32_bit():
+        got = require("jax").jit(lambda x, y: gp.correlation(x, y, "xi"))(x, y)
+    close(got, gp.correlation(x, y, "xi"), "float32")
 
 
 def test_distance_correlation_of_long_normal_columns(rng):
@@ -112,11 +129,21 @@ def test_distance_correlation_of_long_normal_columns(rng):
 def test_origin_and_units_do_not_matter(engine, method, rng):
     x = rng.integers(0, 50, (30, 3))
     answer = by_peer(method, x * 1.0)
-    for moved in (2**62 + x, 2.0**52 + x, x * [1e-200, 1e200, 1]):
+    for moved in (2**62 + x, 2.0**52 + x, (x - 25) * [1e-200, 1e200, 7e306]):
         close(engine.correlation(moved, None, method), answer)
     got = engine.correlation(np.float32(x), None, method)
     close(got, answer, "float32")
     assert got.dtype == "float32"
+
+
+@every_method
+def test_progress_counts_each_pair_once(method, spy, rng):
+    from gpuprox._inputs.limits import Limits
+
+    reports = spy(Limits, "report")
+    gp.correlation(rng.random((20, 15)), method=method, memory=12_000, progress=True)
+    done = [report.arguments[1] for report in reports if report.arguments[0].on_progress]
+    assert sum(done) == 15**2 and len(done) > 3
 
 
 @every_method

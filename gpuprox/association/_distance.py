@@ -44,8 +44,8 @@ class DistanceSums(PairSums):
     def by_array_code(self, setting: Setting, x: Side, y: Side) -> Sequence[Array]:
         """See `distance_covariance` among the loops."""
         xp, backend = setting.xp, setting.backend
-        a = Distances(setting, x, x.sorted_values(backend))
-        b = Distances(setting, y, y.sorted_values(backend))
+        a = Distances(setting, x, x.sorted_values(backend, around_median=True))
+        b = Distances(setting, y, y.sorted_values(backend, around_median=True))
         ranks = gather(xp, x.place, y.order)
         values = gather(xp, a.values, ranks)
         x_sums = gather(xp, a.row_sums, ranks)

@@ -36,6 +36,11 @@ def centred_product(products: Any, row_products: Any, x_total: Any, y_total: Any
     return products - 2 * row_products / n + (x_total / n) * (y_total / n)
 
 
+def around_median(ordering: Any, n: Any, values: Any, out: Any) -> None:
+    """The `sorted_values` whose sums cancel least."""
+    sorted_values(ordering, n, values, values[line_of(ordering, n, ORDER)[count_of(ordering) >> 1]], out)
+
+
 def fill_row_sums(values: Any, count: Any, row_sums: Any) -> Any:
     """The distances from each sorted value to all the others. Returns their total."""
     whole = FLOAT_ZERO
@@ -123,8 +128,8 @@ def distance_sums(
         count = count_of(x)
         if count == 0:
             continue
-        sorted_values(x, n, offset(all_x, i[pair] * n), x_values)
-        sorted_values(y, n, offset(all_y, j[pair] * n), y_values)
+        around_median(x, n, offset(all_x, i[pair] * n), x_values)
+        around_median(y, n, offset(all_y, j[pair] * n), y_values)
         x_total = fill_row_sums(x_values, count, x_sums)
         y_total = fill_row_sums(y_values, count, y_sums)
         sums = offset(all_sums, pair * SUM_COUNT)

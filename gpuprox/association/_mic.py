@@ -126,7 +126,7 @@ class GridStatistics(Statistic):
         sizes = search_sizes(setting, self.parameters, counts.astype(np.int64))
         fills_lower_half = y is x and not self.is_symmetric
         groups = []
-        values = []
+        values: list[Array] = []
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
             groups.append(np.flatnonzero(sizes == size))
             i, j = pairs.i[groups[-1]], pairs.j[groups[-1]]

@@ -1,7 +1,6 @@
 """The loop of nearest-neighbour mutual information. `_neighbours.py` gives the estimator.
 
-Each pair gets a k-d tree of its points. Node 1 is the root, the children of node t are 2t and 2t + 1, and all the
-leaves have one depth. While the tree is built, a point is one integer that holds its ranks in x and in y.
+Counts come two to an integer, as `weight_within` gives them. They include the point itself.
 """
 
 from __future__ import annotations
@@ -17,43 +16,39 @@ from gpuprox.association._ordering_loops import (
     FIRST,
     ORDER,
     PLACES,
+    POINTS_PER_CHECK,
     after_rooms,
     break_ties,
     count_of,
+    larger,
     line_of,
     on_shared_rows,
     ordering_at,
     restrict,
     room_for,
+    smaller,
     sorted_values,
+)
+from gpuprox.association._tree_loops import (
+    BOX_SIZE,
+    FAR,
+    HALF_BITS,
+    LOW_HALF,
+    MAX_LEAF,
+    MAX_STACK,
+    TOLERANCE,
+    build_tree,
+    leaf_count,
+    max_places,
+    search,
+    weight_within,
 )
 
 SUM_COUNT = 2
-TOLERANCE = np.float64(2.0**-30)  # distances that differ by less than this share are equal, as 0.3 − 0.2 and 0.1 are
-LABEL_GAP = np.float64(2)  # between labels, which is more than the range of any `sorted_values`
-FAR = np.float64(1e300)  # beyond every distance
-MAX_LEAF = 12  # points. Larger leaves mean more distances, and smaller ones more branches to mispredict
-MAX_STACK = 32  # nodes: one for each level
-RANK_BITS = 32
-RANK_MASK = np.int64(2**RANK_BITS - 1)
-BOX_SIZE = 4
-X_LOW, X_HIGH, Y_LOW, Y_HIGH = range(BOX_SIZE)
-
-
-def leaf_count(size: Any) -> Any:
-    leaves = ONE
-    while leaves * MAX_LEAF < size:
-        leaves *= 2
-    return leaves
-
-
-def max_places(n: Any) -> Any:
-    """In the leaves, which are all of one size so that no loop over a leaf is mispredicted."""
-    return n + leaf_count(n)
 
 
 def scratch_size_for(n: Any, k: Any) -> Any:
-    """The values of x and of y, and then the parts that `mean_information` names."""
+    """The values of x and of y, and then the parts that `continuous_information` names."""
     return 5 * n + 3 * max_places(n) + (2 * BOX_SIZE + 1) * leaf_count(n) + MAX_STACK + MAX_LEAF + k + 4
 
 
@@ -78,18 +73,173 @@ def digamma_excess(whole: Any, mean: Any, variance: Any) -> Any:
     return fraction / (whole + (fraction - 1) / 2) - spread * (6 + spread) / 12
 
 
-# Unlike `min` and `max`, these need not look for NaN.
+# One point.
 
 
-def smaller(a: Any, b: Any) -> Any:
-    return a if a < b else b
+def count_along(values: Any, ordering: Any, n: Any, centre: Any, inner: Any, outer: Any) -> Any:
+    """As `weight_within`, for the sorted values of one axis."""
+    low = ZERO
+    high = ZERO
+    length = count_of(ordering)
+    while length > 1:  # two binary searches, for the first value within reach and for the last
+        half = length >> 1
+        low += choose(values[low + half - 1] < centre - outer, half, ZERO)
+        high += choose(values[high + half] <= centre + outer, half, ZERO)
+        length -= half
+    within = high + 1 - low
+    # Step over the runs on the edge. It is seldom that a second step is needed.
+    first = line_of(ordering, n, FIRST)
+    end = line_of(ordering, n, END)
+    has_edge = inner > 0
+    while has_edge:
+        low = choose(values[low] <= centre - inner, np.int64(end[low]), low)
+        high = choose(values[high] >= centre + inner, np.int64(first[high]) - 1, high)
+        has_edge = low <= high and ((values[low] <= centre - inner) | (values[high] >= centre + inner))
+    return choose(inner > 0, max(high + 1 - low, ZERO), ZERO) << HALF_BITS | within
 
 
-def larger(a: Any, b: Any) -> Any:
-    return a if a > b else b
+def others_inside(counts: Any) -> Any:
+    """Of a result of `weight_within`, without the point itself."""
+    return max((counts >> HALF_BITS) - 1, ZERO)
 
 
-# The points of a pair.
+def others_within(counts: Any) -> Any:
+    return (counts & LOW_HALF) - 1
+
+
+def tied_term(k: Any, in_square: Any, along_x: Any, along_y: Any, digamma: Any) -> Any:
+    """A point's information, less ψ(n), if several others lie on the edges. See `_terms` in `_neighbours.py`."""
+    x_share = others_inside(along_x) * others_within(along_y)
+    y_share = others_inside(along_y) * others_within(along_x)
+    is_x_edge = (x_share < y_share) | ((x_share == y_share) & (others_within(along_x) <= others_within(along_y)))
+    edge = choose(is_x_edge, along_x, along_y)
+    other = choose(is_x_edge, along_y, along_x)
+    wanted = np.float64(k - others_inside(in_square))
+    tied = np.float64(others_within(in_square) - others_inside(in_square))
+    inner = np.float64(others_inside(edge) * min(others_inside(other) + 1, others_within(other))) / others_within(other)
+    outer = np.float64(others_within(edge))
+    mean = larger(mean_place(wanted, tied, inner, outer), FLOAT_ZERO + 1)
+    variance = larger(place_variance(wanted, tied, inner, outer), FLOAT_ZERO)
+    whole = np.int64(mean)
+    return digamma[k] - digamma[whole] - digamma_excess(whole, mean, variance) - digamma[others_within(other) + 1]
+
+
+def has_crowded_edge(along_x: Any, along_y: Any) -> Any:
+    return others_within(along_x) + others_within(along_y) > others_inside(along_x) + others_inside(along_y) + 1
+
+
+def plain_term(k: Any, along_x: Any, along_y: Any, digamma: Any) -> Any:
+    """What `tied_term` comes to if only the k-th neighbour lies on an edge."""
+    return digamma[k] - digamma[others_inside(along_x) + 1] - digamma[others_inside(along_y) + 1]
+
+
+# Two continuous variables.
+
+
+def standardize(values: Any, count: Any) -> None:
+    """Scale to unit variance."""
+    total = FLOAT_ZERO
+    for k in range(ZERO, count):
+        total += values[k]
+    mean = total / count
+    scatter = FLOAT_ZERO
+    for k in range(ZERO, count):
+        scatter += (values[k] - mean) * (values[k] - mean)
+    if scatter > 0:
+        scale = sqrt(count / scatter)
+        for k in range(ZERO, count):
+            values[k] *= scale
+
+
+def list_points(x: Any, y: Any, n: Any, copies: Any, by_x: Any, by_y: Any, weights: Any, spare: Any) -> Any:
+    """Write the points in order of x and of y, and return how many. Ties in each follow the other.
+
+    Of equal points only `copies` are kept, since a search needs no more. The first has the weight of them all.
+    """
+    x_first = line_of(x, n, FIRST)
+    y_first = line_of(y, n, FIRST)
+    y_place = line_of(y, n, PLACES)
+    count = count_of(x)
+    rows = as_int32(spare)
+    cursors = offset(rows, n)
+    break_ties(x, n, line_of(y, n, ORDER), cursors, rows)
+    for k in range(ZERO, count):
+        by_y[k] = -ONE
+        cursors[k] = k
+    size = ZERO
+    leader = ZERO
+    previous = -ONE
+    for k in range(ZERO, count):
+        y_run = np.int64(y_first[y_place[rows[k]]])
+        cell = x_first[k] * n + y_run
+        leader = choose(cell == previous, leader, k)
+        previous = cell
+        weights[k] = ZERO
+        weights[leader] = k - leader + 1
+        if k - leader < copies:
+            by_x[size] = k << HALF_BITS | cursors[y_run]
+            by_y[cursors[y_run]] = by_x[size]
+            cursors[y_run] += 1
+            size += 1
+    size = ZERO
+    for k in range(ZERO, count):
+        point = by_y[k]
+        by_y[size] = point
+        size += np.int64(point >= 0)
+    return size
+
+
+def continuous_information(
+    x: Any, y: Any, n: Any, x_values: Any, y_values: Any, k: Any, digamma: Any, room: Any, stop: Any
+) -> Any:
+    """In nats, from the sorted values."""
+    by_x = room
+    by_y = offset(room, n)
+    weights = offset(room, 2 * n)
+    spare = offset(room, 3 * n)
+    points = as_float64(offset(spare, max_places(n)))
+    boxes = offset(points, 2 * max_places(n))
+    visited = offset(spare, 3 * max_places(n) + 2 * BOX_SIZE * leaf_count(n))
+    stack = offset(visited, leaf_count(n))
+    nearest = as_float64(offset(stack, MAX_STACK + MAX_LEAF))
+
+    size = list_points(x, y, n, k + 1, by_x, by_y, weights, spare)
+    leaves = leaf_count(size)
+    leaf_size = (size + leaves - 1) // leaves
+    build_tree(by_x, by_y, size, leaves, leaf_size, x_values, y_values, boxes, spare)
+    point_weights = spare
+    for p in range(ZERO, size):
+        points[2 * p] = x_values[by_x[p] >> HALF_BITS]
+        points[2 * p + 1] = y_values[by_x[p] & LOW_HALF]
+        point_weights[p] = weights[by_x[p] >> HALF_BITS]
+    for p in range(size, leaves * leaf_size):
+        points[2 * p] = FAR
+        points[2 * p + 1] = FAR
+        point_weights[p] = ZERO
+
+    total = FLOAT_ZERO
+    for leaf in range(ZERO, leaves):
+        if stop[0] != 0:
+            break
+        for p in range(leaf * leaf_size, (leaf + 1) * leaf_size):
+            if point_weights[p] == 0:
+                continue
+            a = points[2 * p]
+            b = points[2 * p + 1]
+            visits = search(points, boxes, leaves, leaf_size, leaf, a, b, k, nearest, stack, visited)
+            inner = nearest[k] * (1 - TOLERANCE)
+            outer = nearest[k] * (1 + TOLERANCE)
+            along_x = count_along(x_values, x, n, a, inner, outer)
+            along_y = count_along(y_values, y, n, b, inner, outer)
+            term = plain_term(k, along_x, along_y, digamma)
+            if has_crowded_edge(along_x, along_y):
+                in_square = weight_within(points, point_weights, leaf_size, visited, visits, a, b, inner, outer)
+                term = tied_term(k, in_square, along_x, along_y, digamma)
+            total += point_weights[p] * (digamma[count_of(x)] + term)
+    return total / count_of(x)
+
+
+# A continuous variable and labels.
 
 
 def mark_usable_rows(labels: Any, other: Any, n: Any, is_unusable: Any) -> Any:
@@ -113,288 +263,58 @@ def mark_usable_rows(labels: Any, other: Any, n: Any, is_unusable: Any) -> Any:
     return total
 
 
-def standardize(values: Any, count: Any) -> None:
-    """Scale to unit variance. Values that lie around their median lose no digits to the one pass."""
-    total = FLOAT_ZERO
-    squares = FLOAT_ZERO
-    for k in range(ZERO, count):
-        total += values[k]
-        squares += values[k] * values[k]
-    if squares > 0:
-        scale = 1 / sqrt((squares - total * total / count) / count)
-        for k in range(ZERO, count):
-            values[k] *= scale
+def radius_on_line(values: Any, size: Any, p: Any, k: Any) -> Any:
+    """The distance from one of some sorted values to its k-th neighbour: the least reach of a window of k + 1."""
+    radius = FAR
+    for start in range(max(p - k, ZERO), min(p + 1, size - k)):
+        radius = smaller(radius, larger(values[p] - values[start], values[start + k] - values[p]))
+    return radius
 
 
-def list_points(x: Any, y: Any, n: Any, copies: Any, rows: Any, by_x: Any, by_y: Any, weights: Any) -> Any:
-    """Write the points in order of x and of y, and return how many. `rows` has equal points next to each other.
-
-    Of equal points only `copies` are kept, since a search needs no more. The first has the weight of them all.
-    """
-    x_first = line_of(x, n, FIRST)
-    y_first = line_of(y, n, FIRST)
-    y_place = line_of(y, n, PLACES)
-    count = count_of(x)
-    for k in range(ZERO, count):
-        by_y[k] = -ONE
-    size = ZERO
-    leader = ZERO
-    previous = -ONE
-    for k in range(ZERO, count):
-        place = np.int64(y_place[rows[k]])
-        cell = x_first[k] * n + y_first[place]
-        leader = choose(cell == previous, leader, k)
-        previous = cell
-        weights[k] = ZERO
-        weights[leader] = k - leader + 1
-        if k - leader < copies:
-            by_x[size] = k << RANK_BITS | place
-            by_y[place] = by_x[size]
-            size += 1
-    size = ZERO
-    for k in range(ZERO, count):
-        point = by_y[k]
-        by_y[size] = point
-        size += np.int64(point >= 0)
-    return size
+def count_around(values: Any, size: Any, p: Any, inner: Any, outer: Any) -> Any:
+    """As `count_along`, by a walk from place p."""
+    start = p
+    while start > 0 and values[p] - values[start - 1] <= outer:
+        start -= 1
+    counts = ZERO
+    while start < size and values[start] - values[p] <= outer:
+        counts += np.int64(abs(values[start] - values[p]) < inner) << HALF_BITS | ONE
+        start += 1
+    return counts
 
 
-def split(points: Any, start: Any, stop: Any, mask: Any, pivot: Any, spare: Any) -> None:
-    """Put the points whose masked rank is below the pivot's first, and keep the order within both halves."""
-    low = start
-    high = ZERO
-    for k in range(start, stop):
-        point = points[k]
-        is_low = np.int64(point & mask < pivot & mask)
-        points[low] = point
-        spare[high] = point
-        low += is_low
-        high += 1 - is_low
-    for k in range(ZERO, high):
-        points[low + k] = spare[k]
-
-
-def build_tree(
-    by_x: Any, by_y: Any, size: Any, leaves: Any, leaf_size: Any, x_values: Any, y_values: Any, boxes: Any, spare: Any
-) -> None:
-    """Halve each node across its longer side. The leaves are filled from the left, so the last may be empty."""
-    width = ONE
-    span = leaves * leaf_size
-    while width <= leaves:
-        for k in range(ZERO, width):
-            box = offset(boxes, BOX_SIZE * (width + k))
-            start = k * span
-            stop = min(start + span, size)
-            if start >= size:
-                for side in range(ZERO, BOX_SIZE):
-                    box[side] = FAR
-                continue
-            box[X_LOW] = x_values[by_x[start] >> RANK_BITS]
-            box[X_HIGH] = x_values[by_x[stop - 1] >> RANK_BITS]
-            box[Y_LOW] = y_values[by_y[start] & RANK_MASK]
-            box[Y_HIGH] = y_values[by_y[stop - 1] & RANK_MASK]
-            middle = start + (span >> 1)
-            if width == leaves or middle >= stop:
-                continue
-            if box[X_HIGH] - box[X_LOW] > box[Y_HIGH] - box[Y_LOW]:
-                split(by_y, start, stop, ~RANK_MASK, by_x[middle], spare)
-            else:
-                split(by_x, start, stop, RANK_MASK, by_y[middle], spare)
-        width *= 2
-        span >>= 1
-
-
-# The search.
-
-
-def distance_to_box(boxes: Any, node: Any, x: Any, y: Any) -> Any:
-    """It is negative inside the box."""
-    box = offset(boxes, BOX_SIZE * node)
-    return larger(larger(box[X_LOW] - x, x - box[X_HIGH]), larger(box[Y_LOW] - y, y - box[Y_HIGH]))
-
-
-def distance_to_point(points: Any, p: Any, x: Any, y: Any) -> Any:
-    return larger(abs(points[2 * p] - x), abs(points[2 * p + 1] - y))
-
-
-def scan_leaf(points: Any, leaf: Any, leaf_size: Any, x: Any, y: Any, k: Any, nearest: Any) -> None:
-    """Insert a leaf's distances into the sorted `nearest`, with no branch. Four of its places stay in registers."""
-    leftovers = offset(nearest, -MAX_LEAF)
-    for group in range(ZERO, (k >> 2) + 1):
-        four = offset(nearest, 4 * group)
-        a = four[0]
-        b = four[1]
-        c = four[2]
-        d = four[3]
-        for p in range(ZERO, leaf_size):
-            distance = distance_to_point(points, leaf * leaf_size + p, x, y) if group == 0 else leftovers[p]
-            leftovers[p] = larger(d, distance)
-            d = larger(c, smaller(d, distance))
-            c = larger(b, smaller(c, distance))
-            b = larger(a, smaller(b, distance))
-            a = smaller(a, distance)
-        four[0] = a
-        four[1] = b
-        four[2] = c
-        four[3] = d
-
-
-def search(
-    points: Any, boxes: Any, leaves: Any, leaf_size: Any, leaf: Any, x: Any, y: Any, k: Any,
-    nearest: Any, stack: Any, visited: Any,
-) -> Any:  # fmt: skip
-    """Fill `nearest` for a point of a leaf, from itself to its k-th neighbour.
-
-    Lists the leaves that were visited, among which are all that hold a point as near as that. Returns how many.
-    """
-    for s in range(ZERO, (k | 3) + 1):
-        nearest[s] = FAR
-    scan_leaf(points, leaf, leaf_size, x, y, k, nearest)
-    visited[0] = leaf
-    visits = ONE
-    reach = nearest[k] * (1 + TOLERANCE)
-    ancestor = leaves + leaf
-    while ancestor > 1:
-        stack[0] = ancestor ^ 1
-        pending = np.int64(distance_to_box(boxes, ancestor ^ 1, x, y) <= reach)
-        ancestor >>= 1
-        while pending > 0:
-            pending -= 1
-            node = stack[pending]
-            if node >= leaves:
-                scan_leaf(points, node - leaves, leaf_size, x, y, k, nearest)
-                visited[visits] = node - leaves
-                visits += 1
-                reach = nearest[k] * (1 + TOLERANCE)
-            else:
-                left = distance_to_box(boxes, 2 * node, x, y)
-                right = distance_to_box(boxes, 2 * node + 1, x, y)
-                nearer = 2 * node + np.int64(right < left)
-                stack[pending] = nearer ^ 1
-                pending += np.int64(larger(left, right) <= reach)
-                stack[pending] = nearer
-                pending += np.int64(smaller(left, right) <= reach)
-    return visits
-
-
-def weight_within(
-    points: Any, weights: Any, leaf_size: Any, visited: Any, visits: Any, x: Any, y: Any, inner: Any, outer: Any
+def label_information(
+    x: Any, labels: Any, n: Any, x_values: Any, neighbors: Any, digamma: Any, room: Any, stop: Any
 ) -> Any:
-    """The points nearer than `inner` in the high half of the result, and those within `outer` in the low half."""
-    total = ZERO
-    for v in range(ZERO, visits):
-        for p in range(visited[v] * leaf_size, (visited[v] + 1) * leaf_size):
-            distance = distance_to_point(points, p, x, y)
-            total += weights[p] * (np.int64(distance < inner) << RANK_BITS | np.int64(distance <= outer))
-    return total
-
-
-def count_along(values: Any, ordering: Any, n: Any, centre: Any, inner: Any, outer: Any) -> Any:
-    """As `weight_within`, for the sorted values of one axis."""
-    low = ZERO
-    high = ZERO
-    length = count_of(ordering)
-    while length > 1:  # two binary searches, for the first value within reach and for the last
-        half = length >> 1
-        low += choose(values[low + half - 1] < centre - outer, half, ZERO)
-        high += choose(values[high + half] <= centre + outer, half, ZERO)
-        length -= half
-    within = high + 1 - low
-    # Step over the runs on the edge. It is seldom that a second step is needed.
-    first = line_of(ordering, n, FIRST)
-    end = line_of(ordering, n, END)
-    has_edge = inner > 0
-    while has_edge:
-        low = choose(values[low] <= centre - inner, np.int64(end[low]), low)
-        high = choose(values[high] >= centre + inner, np.int64(first[high]) - 1, high)
-        has_edge = low <= high and ((values[low] <= centre - inner) | (values[high] >= centre + inner))
-    return choose(inner > 0, max(high + 1 - low, ZERO), ZERO) << RANK_BITS | within
-
-
-def others_inside(counts: Any) -> Any:
-    """Of a result of `weight_within`, without the point itself."""
-    return max((counts >> RANK_BITS) - 1, ZERO)
-
-
-def others_within(counts: Any) -> Any:
-    return (counts & RANK_MASK) - 1
-
-
-def tied_term(k: Any, in_square: Any, along_x: Any, along_y: Any, digamma: Any) -> Any:
-    """A point's information, less ψ(n), if several others lie on the edges. See `_terms` in `_neighbours.py`."""
-    x_share = others_inside(along_x) * others_within(along_y)
-    y_share = others_inside(along_y) * others_within(along_x)
-    is_x_edge = (x_share < y_share) | ((x_share == y_share) & (others_within(along_x) <= others_within(along_y)))
-    edge = choose(is_x_edge, along_x, along_y)
-    other = choose(is_x_edge, along_y, along_x)
-    wanted = np.float64(k - others_inside(in_square))
-    tied = np.float64(others_within(in_square) - others_inside(in_square))
-    inner = np.float64(others_inside(edge) * min(others_inside(other) + 1, others_within(other))) / others_within(other)
-    outer = np.float64(others_within(edge))
-    mean = larger(mean_place(wanted, tied, inner, outer), FLOAT_ZERO + 1)
-    variance = larger(place_variance(wanted, tied, inner, outer), FLOAT_ZERO)
-    whole = np.int64(mean)
-    return digamma[k] - digamma[whole] - digamma_excess(whole, mean, variance) - digamma[others_within(other) + 1]
-
-
-def mean_information(
-    x: Any, y: Any, n: Any, x_values: Any, y_values: Any, has_labels: Any, neighbors: Any, digamma: Any,
-    room: Any, stop: Any,
-) -> Any:  # fmt: skip
-    """In nats. If `has_labels`, they are y."""
-    by_x = room
-    by_y = offset(room, n)
-    weights = offset(room, 2 * n)
-    spare = offset(room, 3 * n)
-    points = as_float64(offset(spare, max_places(n)))
-    boxes = offset(points, 2 * max_places(n))
-    visited = offset(spare, 3 * max_places(n) + 2 * BOX_SIZE * leaf_count(n))
-    stack = offset(visited, leaf_count(n))
-    nearest = as_float64(offset(stack, MAX_STACK + MAX_LEAF))
-
+    """In nats, from the sorted values. The points of one label lie on a line, and need no tree."""
     count = count_of(x)
-    rows = as_int32(spare)
-    break_ties(x, n, line_of(y, n, ORDER), offset(rows, n), rows)
-    size = list_points(x, y, n, neighbors + 1, rows, by_x, by_y, weights)
-    leaves = leaf_count(size)
-    leaf_size = (size + leaves - 1) // leaves
-    build_tree(by_x, by_y, size, leaves, leaf_size, x_values, y_values, boxes, spare)
-    point_weights = spare
-    for p in range(ZERO, size):
-        points[2 * p] = x_values[by_x[p] >> RANK_BITS]
-        points[2 * p + 1] = y_values[by_x[p] & RANK_MASK]
-        point_weights[p] = weights[by_x[p] >> RANK_BITS]
-    for p in range(size, leaves * leaf_size):
-        points[2 * p] = FAR
-        points[2 * p + 1] = FAR
-        point_weights[p] = ZERO
-
-    y_first = line_of(y, n, FIRST)
-    y_end = line_of(y, n, END)
+    by_label = as_float64(room)
+    rows = as_int32(offset(room, n))
+    break_ties(labels, n, line_of(x, n, ORDER), offset(rows, n), rows)
+    for p in range(ZERO, count):
+        by_label[p] = x_values[line_of(x, n, PLACES)[rows[p]]]
     total = FLOAT_ZERO
-    for leaf in range(ZERO, leaves):
-        if stop[0] != 0:
-            break
-        for p in range(leaf * leaf_size, (leaf + 1) * leaf_size):
-            if point_weights[p] == 0:
-                continue
-            a = points[2 * p]
-            b = points[2 * p + 1]
-            k = neighbors
-            if has_labels:
-                k = min(k, np.int64(y_end[by_x[p] & RANK_MASK] - y_first[by_x[p] & RANK_MASK]) - 1)
-            visits = search(points, boxes, leaves, leaf_size, leaf, a, b, k, nearest, stack, visited)
-            inner = nearest[k] * (1 - TOLERANCE)
-            outer = nearest[k] * (1 + TOLERANCE)
-            along_x = count_along(x_values, x, n, a, inner, outer)
-            along_y = count_along(y_values, y, n, b, inner, outer)
-            inside_x = others_inside(along_x)
-            inside_y = others_inside(along_y)
-            term = digamma[k] - digamma[inside_x + 1] - digamma[inside_y + 1]
-            if others_within(along_x) + others_within(along_y) > inside_x + inside_y + 1:
-                in_square = weight_within(points, point_weights, leaf_size, visited, visits, a, b, inner, outer)
-                term = tied_term(k, in_square, along_x, along_y, digamma)
-            total += point_weights[p] * (digamma[count] + term)
+    term = FLOAT_ZERO
+    start = ZERO
+    while start < count:
+        values = offset(by_label, start)
+        size = line_of(labels, n, END)[start] - start
+        k = min(neighbors, size - 1)
+        along_labels = size << HALF_BITS | size
+        for p in range(ZERO, size):
+            if p % POINTS_PER_CHECK == 0 and stop[0] != 0:
+                return total
+            if p == 0 or values[p] != values[p - 1]:  # equal points have one term
+                radius = radius_on_line(values, size, p, k)
+                inner = radius * (1 - TOLERANCE)
+                outer = radius * (1 + TOLERANCE)
+                along_x = count_along(x_values, x, n, values[p], inner, outer)
+                along_y = choose(radius > 0, along_labels, size)
+                term = plain_term(k, along_x, along_y, digamma)
+                if has_crowded_edge(along_x, along_y):
+                    term = tied_term(k, count_around(values, size, p, inner, outer), along_x, along_y, digamma)
+            total += digamma[count] + term
+        start += size
     return total / count
 
 
@@ -432,16 +352,16 @@ def neighbour_sums(
         count = count_of(x)
         if count == 0 or sums[0] <= neighbors:
             continue
-        sorted_values(x, n, x_by_row, x_values)
-        if has_labels:
-            for k in range(ZERO, count):
-                y_values[k] = LABEL_GAP * line_of(y, n, FIRST)[k]
+        sorted_values(x, n, x_by_row, FLOAT_ZERO, x_values)  # any other origin could round small values together
+        extent = x_values[count - 1] - x_values[0]
+        if not has_labels:
+            sorted_values(y, n, y_by_row, FLOAT_ZERO, y_values)
+            extent += y_values[count - 1] - y_values[0]
+        if not extent < FAR:
+            sums[1] = extent  # it is NaN, from an infinite value
+        elif has_labels:
+            sums[1] = label_information(x, y, n, x_values, neighbors, digamma, room, stop)
         else:
-            sorted_values(y, n, y_by_row, y_values)
             standardize(x_values, count)
             standardize(y_values, count)
-        extent = x_values[count - 1] - x_values[0] + y_values[count - 1] - y_values[0]
-        if extent < FAR:
-            sums[1] = mean_information(x, y, n, x_values, y_values, has_labels, neighbors, digamma, room, stop)
-        else:
-            sums[1] = extent  # it is NaN, from an infinite value
+            sums[1] = continuous_information(x, y, n, x_values, y_values, neighbors, digamma, room, stop)

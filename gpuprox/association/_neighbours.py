@@ -25,6 +25,7 @@ from gpuprox._types import Array, Namespace
 from gpuprox.association import _neighbour_loops as loops
 from gpuprox.association._listed import PairLoop, PairSums
 from gpuprox.association._orderings import Side, gather, sum_of_kept
+from gpuprox.association._tree_loops import TOLERANCE
 from gpuprox.association._variables import Setting
 from gpuprox.neighbors import knn
 
@@ -84,14 +85,15 @@ class _Axis:
         n = self._n = side.order.shape[1]
         self._zeros = xp.zeros_like(side.order)
         count = side.row_count(setting)
-        values = side.sorted_values(setting.backend)
-        deviation = xp.sqrt((xp.sum(values**2, axis=1) - xp.sum(values, axis=1) ** 2 / count) / count)
-        # Twice the root of n is more than any range of unit variance.
-        labels = xp.astype(side.first, values.dtype) * (loops.LABEL_GAP.item() * 2 * math.sqrt(n))
+        values = side.sorted_values(setting.backend, around_median=False)
+        mean = xp.sum(values, axis=1) / count
+        deviation = xp.sqrt(sum_of_kept(setting, side, (values - mean[:, None]) ** 2) / count)
+        gap = 4 * math.sqrt(n)  # between labels: twice any range of values with unit variance
+        labels = xp.astype(side.first, values.dtype) * gap
         values = xp.where(holds_labels, labels, values / nonzero_scale(xp, deviation)[:, None])
         is_kept = side.kept_places(setting.backend)
         self.is_finite = xp.all(xp.isfinite(values) | ~is_kept, axis=1)
-        self.ordered = xp.where(is_kept & self.is_finite[:, None], values, 8 * n**1.5)
+        self.ordered = xp.where(is_kept & self.is_finite[:, None], values, 2 * n * gap)
 
     def places(self, low: Array, high: Array, is_closed: bool) -> tuple[Array, Array]:
         """Where the values between two bounds start and stop."""
@@ -135,9 +137,9 @@ class NeighbourSums(PairSums):
         k = xp.clip(gather(xp, label_counts, x.order) - 1, min=1, max=self.neighbors)
         x_axis = _Axis(setting, x, x_holds_labels)
         y_axis = _Axis(setting, y, y_holds_labels)
-        counts = self._counts(setting, x_axis, y_axis, gather(xp, y.place, x.order), k)
+        square, along_x, along_y = self._counts(setting, x_axis, y_axis, gather(xp, y.place, x.order), k)
         n = x.row_count(setting)
-        terms = _terms(setting, xp.astype(k, n.dtype), *counts, n[:, None])
+        terms = _terms(setting, xp.astype(k, n.dtype), square, along_x, along_y, n[:, None])
         information = sum_of_kept(setting, x, terms) / xp.clip(n, min=1)
         return shared, xp.where(x_axis.is_finite & y_axis.is_finite, information, math.nan)
 
@@ -149,7 +151,7 @@ class NeighbourSums(PairSums):
         memory = setting.limits.memory if setting.limits.is_memory_given else None
         found = knn(xp.stack([a, b], axis=-1), metric="chebyshev", k=self.neighbors, memory=memory)
         radius = xp.take_along_axis(found.distances, k[..., None] - 1, axis=-1)[..., 0]
-        tolerance = max(loops.TOLERANCE.item(), _MIN_TOLERANCE_STEPS * float(xp.finfo(radius.dtype).eps))
+        tolerance = max(TOLERANCE.item(), _MIN_TOLERANCE_STEPS * float(xp.finfo(radius.dtype).eps))
         counts = []
         for reach, is_closed in ((radius * (1 - tolerance), False), (radius * (1 + tolerance), True)):
             x_start, x_stop = x.places(a - reach, a + reach, is_closed)

@@ -114,13 +114,29 @@ def break_ties(ordering: Any, n: Any, rows: Any, cursors: Any, out: Any) -> None
         cursors[run] += 1
 
 
-def sorted_values(ordering: Any, n: Any, values: Any, out: Any) -> None:
-    """Write at least one value in order, less the median and over the range, so that no square leaves the floats."""
+def sorted_values(ordering: Any, n: Any, values: Any, centre: Any, out: Any) -> None:
+    """Write at least one value in order, as shares of the range, so that no square overflows.
+
+    They are measured from the point of the range that is nearest to `centre`.
+    """
     order = line_of(ordering, n, ORDER)
     count = count_of(ordering)
-    median = values[order[count >> 1]]
-    extent = values[order[count - 1]] - values[order[0]]
+    low = values[order[0]] / 2  # halves, whose range cannot overflow
+    high = values[order[count - 1]] / 2
+    origin = smaller(larger(centre / 2, low), high)
+    extent = high - low
     if extent == 0:
         extent += 1
     for k in range(ZERO, count):
-        out[k] = (values[order[k]] - median) / extent
+        out[k] = (values[order[k]] / 2 - origin) / extent
+
+
+# Unlike `min` and `max`, these need not look for NaN.
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return a if a < b else b
+
+
+def larger(a: Any, b: Any) -> Any:
+    return a if a > b else b

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,28 +44,38 @@ class Ordered(NamedTuple):
         return self.line(layout.PLACES) < self.orderings[:, layout.PRESENT : layout.PRESENT + 1]
 
 
-def _orderings_of(backend: Backend, rows: Array, shuffles_ties: bool) -> Array:
+def _orderings_of(backend: Backend, rows: Array, tie_breaker: Callable[[], Array] | None) -> Array:
     xp = backend.xp
     count, n = rows.shape
-    order, first, end = Sorted.of(backend, rows)
-    places = xp.broadcast_to(xp.astype(backend.arange(n), xp.int32), rows.shape)
-    has_ties = xp.any(first != places, axis=1, keepdims=True)
-    if shuffles_ties and backend.may_be_true(xp.any(has_ties)):
-        order = _with_ties_shuffled(backend, rows)
     present = xp.full((count, 1), n, dtype=xp.int32, device=backend.device)
     if may_have_nan(backend, rows):
-        present = xp.count_nonzero(~xp.isnan(rows), axis=1, keepdims=True)
+        is_missing = xp.isnan(rows)
+        present = n - xp.count_nonzero(is_missing, axis=1, keepdims=True)
+        if not backend.may_be_true(xp.any(rows == math.inf)):  # NumPy sorts five times as quickly with no NaN
+            rows = xp.where(is_missing, math.inf, rows)
+    order, first, end = Sorted.of(backend, rows)
+    places = xp.broadcast_to(xp.astype(backend.arange(n), xp.int32), rows.shape)
+    has_ties = xp.any((first != places) & (places < present), axis=1, keepdims=True)
+    if tie_breaker and backend.may_be_true(xp.any(has_ties)):
+        order = _with_ties_broken(backend, order, first, tie_breaker())
     parts = present, has_ties, order, first, end, backend.unsort(places, order)
     return xp.concat([xp.astype(part, xp.int32, copy=False) for part in parts], axis=1)
 
 
-def _with_ties_shuffled(backend: Backend, rows: Array) -> Array:
-    """The order in which ties follow one fixed shuffle of the rows. `RandomState` is the same in every NumPy."""
+def _fixed_shuffle(setting: Setting, n: int) -> Array:
+    """`RandomState` gives the same in every release of NumPy."""
+    return setting.indices(np.random.RandomState(0).permutation(n))
+
+
+def _with_ties_broken(backend: Backend, order: Array, first: Array, priorities: Array) -> Array:
+    """The order in which tied rows follow their priorities, which are a permutation."""
     xp = backend.xp
-    shuffle = np.random.RandomState(0).permutation(rows.shape[1])
-    shuffle = xp.asarray(shuffle, dtype=backend.index_dtype, device=backend.device)
-    order = xp.argsort(xp.take(rows, shuffle, axis=1), axis=1, stable=True)
-    return xp.reshape(xp.take(shuffle, xp.reshape(order, (-1,))), rows.shape)
+    n = order.shape[1]
+    keys = xp.reshape(xp.take(priorities, xp.reshape(order, (-1,))), order.shape)
+    if n * n <= xp.iinfo(backend.index_dtype).max:
+        return gather(xp, order, xp.argsort(first * n + keys, axis=1, stable=False))
+    by_key = xp.argsort(keys, axis=1, stable=False)
+    return gather(xp, gather(xp, order, by_key), xp.argsort(gather(xp, first, by_key), axis=1, stable=True))
 
 
 def _as_floats(setting: Setting, rows: Array) -> Array:
@@ -79,12 +91,13 @@ def ordered(setting: Setting, columns: Columns, keeps_values: bool = False, shuf
     if n > _MAX_ROWS:
         raise ValueError(f"{columns.argument} must have at most {_MAX_ROWS:,} rows, got {n:,}: take a sample")
     batch_shape = tuple(columns.values.shape[:-2])
+    tie_breaker = cache(partial(_fixed_shuffle, setting, n)) if shuffles_ties else None
     orderings = []
     values = []
     for block in loaded_blocks(setting, columns, SORTING_BYTES_PER_VALUE):
         shape = (math.prod(batch_shape), block.count)
         rows = xp.reshape(backend.transposed(block.values), (-1, n))
-        orderings.append(xp.reshape(_sorted_in_blocks(setting, rows, shuffles_ties), (*shape, -1)))
+        orderings.append(xp.reshape(_sorted_in_blocks(setting, rows, tie_breaker), (*shape, -1)))
         if keeps_values:
             values.append(xp.reshape(_as_floats(setting, rows), (*shape, n)))
 
@@ -95,13 +108,13 @@ def ordered(setting: Setting, columns: Columns, keeps_values: bool = False, shuf
     return Ordered(joined(orderings), joined(values) if keeps_values else None, (*batch_shape, columns.count))
 
 
-def _sorted_in_blocks(setting: Setting, rows: Array, shuffles_ties: bool) -> Array:
+def _sorted_in_blocks(setting: Setting, rows: Array, tie_breaker: Callable[[], Array] | None) -> Array:
     """Side by side, if the backend has threads."""
     backend = setting.backend
     count, n = rows.shape
 
     def of_block(block: Block) -> Array:
-        return _orderings_of(backend, rows[slice(*block), :], shuffles_ties)
+        return _orderings_of(backend, rows[slice(*block), :], tie_breaker)
 
     blocks = blocks_of(count, backend.tuning.block_numbers / (4 * n))
     return backend.concat_blocks(backend.map(of_block, blocks, setting.limits.unreported), count, -2)
@@ -147,13 +160,15 @@ class Side(NamedTuple):
         """As the first of `PairSums`."""
         return setting.xp.astype(self.count[:, 0], setting.widest_float)
 
-    def sorted_values(self, backend: Backend) -> Array:
-        """As in the loops: less the median and over the range. They are 0 at the places of rows that are left out."""
+    def sorted_values(self, backend: Backend, around_median: bool) -> Array:
+        """As in the loops, centred on the median or on 0. They are 0 at the places of rows that are left out."""
         xp = backend.xp
         is_kept = self.kept_places(backend)
-        values = xp.where(is_kept, gather(xp, self.values, self.order), 0.0)
-        extent = gather(xp, values, xp.clip(self.count - 1, min=0)) - values[:, :1]
-        return xp.where(is_kept, (values - gather(xp, values, self.count // 2)) / nonzero_scale(xp, extent), 0.0)
+        halves = xp.where(is_kept, gather(xp, self.values, self.order), 0.0) / 2
+        low = halves[:, :1]
+        high = gather(xp, halves, xp.clip(self.count - 1, min=0))
+        origin = gather(xp, halves, self.count // 2) if around_median else xp.minimum(xp.clip(low, min=0), high)
+        return xp.where(is_kept, (halves - origin) / nonzero_scale(xp, high - low), 0.0)
 
 
 def sum_of_kept(setting: Setting, side: Side, terms: Array) -> Array:
