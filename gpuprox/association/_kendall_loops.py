@@ -24,33 +24,44 @@ from gpuprox.association._ordering_loops import (
 
 SUM_COUNT = 6
 WORD_BITS = 6  # of a rank: they give its place in a word of 64 marks
+# A node with four children has a field for each of the first three, of the marks in the children above it.
+FIELD_BITS = 21
+FIELD_MASK = np.int64(2**FIELD_BITS - 1)
+FIELD_ONES = np.int64(1 + 2**FIELD_BITS + 4**FIELD_BITS)
+MAX_WIDE_LEVELS = 7  # a field of any higher node could overflow
 
 
 def scratch_size_for(n: Any) -> Any:
-    """Four lines of 32-bit integers, and the marks and the tree of `inversions`."""
+    """Three lines of 32-bit integers, with room for four, and the marks and the tree of `inversions`."""
     return 2 * n + 4 * ((n >> WORD_BITS) + 1)
 
 
 def inversions(ranks: Any, count: Any, tree: Any) -> Any:
     """The pairs of a permutation that are out of order.
 
-    Each rank that has been seen is marked by a bit. The words of marks are the leaves of a binary tree, whose nodes
-    count the marks in their upper halves. All paths have one length, so no branch is mispredicted.
+    Each rank that has been seen is marked by a bit. The words of marks are the leaves of a tree, whose nodes count the
+    marks in their upper children: the lower nodes have four children, and the others two. All paths have one length,
+    so no branch is mispredicted.
     """
     depth = ZERO
     while (ONE << (depth + WORD_BITS)) < count:
         depth += 1
     leaves = ONE << depth
-    for node in range(ZERO, 2 * leaves):
-        tree[node] = ZERO
+    for k in range(ZERO, 2 * leaves):
+        tree[k] = ZERO
     total = ZERO
     for k in range(ZERO, count):
         rank = np.int64(ranks[k])
-        leaf = leaves + (rank >> WORD_BITS)
+        node = leaves + (rank >> WORD_BITS)
         mark = ONE << (rank & 63)
-        total += count_bits(tree[leaf] & ~(mark - 1))
-        tree[leaf] |= mark
-        node = leaf
+        total += count_bits(tree[node] & ~(mark - 1))
+        tree[node] |= mark
+        for _ in range(ZERO, min(depth >> 1, MAX_WIDE_LEVELS)):
+            shift = FIELD_BITS * (node & 3)
+            node >>= 2
+            fields = tree[node]
+            total += fields >> shift & FIELD_MASK
+            tree[node] = fields + (FIELD_ONES & ~(-ONE << shift))
         while node > 1:
             is_upper = node & 1
             node >>= 1
@@ -75,16 +86,25 @@ def store_ties(ordering: Any, n: Any, sums: Any) -> None:
     sums[1] = triples
 
 
-def joint_ties(x: Any, y: Any, n: Any, rows: Any) -> Any:
-    """The pairs of rows that are tied in both variables, if those are next to each other in `rows`."""
+def rank_with_ties(x: Any, y: Any, n: Any, rows: Any, cursors: Any, ranks: Any) -> Any:
+    """Write the ranks in y of rows that are in order of x and then of y. Tied values take rising ranks.
+
+    Returns the pairs of rows that are tied in both variables.
+    """
     x_first = line_of(x, n, FIRST)
     y_first = line_of(y, n, FIRST)
     y_place = line_of(y, n, PLACES)
+    for k in range(ZERO, count_of(x)):
+        cursors[k] = k
+        ranks[k] = y_first[y_place[rows[k]]]
     total = ZERO
     earlier = ZERO
     previous = -ONE
     for k in range(ZERO, count_of(x)):
-        cell = x_first[k] * n + y_first[y_place[rows[k]]]
+        y_run = ranks[k]
+        ranks[k] = cursors[y_run]
+        cursors[y_run] += 1
+        cell = x_first[k] * n + y_run
         earlier = choose(cell == previous, earlier + 1, ZERO)
         total += earlier
         previous = cell
@@ -100,7 +120,6 @@ def kendall_sums(
     ranks = as_int32(after_rooms(own, n))
     cursors = offset(ranks, n)
     by_x = offset(ranks, 2 * n)
-    by_y = offset(ranks, 3 * n)
     tree = offset(after_rooms(own, n), 2 * n)
     for pair in range(first_number + first_job(), end_number, job_step()):
         whole_x = ordering_at(x_orderings, i[pair], n)
@@ -109,19 +128,15 @@ def kendall_sums(
         y = on_shared_rows(whole_y, whole_x, n, room_for(own, ONE, n))
         count = count_of(x)
         x_rows = line_of(x, n, ORDER)
-        y_place = line_of(y, n, PLACES)
         tied_in_both = ZERO
         if x[HAS_TIES] != 0:
             break_ties(x, n, line_of(y, n, ORDER), cursors, by_x)
             x_rows = by_x
         if y[HAS_TIES] != 0:
-            tied_in_both = joint_ties(x, y, n, x_rows)
-            break_ties(y, n, x_rows, cursors, by_y)
+            tied_in_both = rank_with_ties(x, y, n, x_rows, cursors, ranks)
+        else:
             for k in range(ZERO, count):
-                cursors[by_y[k]] = k
-            y_place = cursors
-        for k in range(ZERO, count):
-            ranks[k] = y_place[x_rows[k]]
+                ranks[k] = line_of(y, n, PLACES)[x_rows[k]]
         sums = offset(all_sums, pair * SUM_COUNT)
         store_ties(x, n, offset(sums, 2))
         store_ties(y, n, offset(sums, 4))

@@ -175,6 +175,7 @@ class ListedCorrelation(Statistic):
             column_bytes=(ORDERING_BYTES_PER_VALUE + 8 * keeps_values) * max(x.values_per_column, y.values_per_column),
             pair_bytes=BYTES_PER_PAIR,
             measure_both_ways=None if self.is_symmetric else measure_both_ways,
+            is_sorting=True,
         )
 
 

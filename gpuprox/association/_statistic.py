@@ -17,6 +17,7 @@ from gpuprox.association._undefined import Requirements, warn_of_undefined
 from gpuprox.association._variables import Columns, Setting, batch_count, distinct
 
 _TILE_BYTES_PER_PAIR = 24  # the first tile, the last one and the next, on their way into the result
+_MIN_THREADED_ROWS = 2**14  # fewer are sorted in the time that it takes to wake a thread
 _X_PART = 3 / 4  # of the room for prepared columns. Each block of x has all of y prepared again, so they should be few.
 
 
@@ -35,6 +36,8 @@ class Plan(NamedTuple):
     """For a statistic that is not symmetric: a tile and its mirror image."""
     check: Callable[[Columns], None] | None = None
     """Raises what `prepare` would, so that a late block is refused before any tile is measured."""
+    is_sorting: bool = False
+    """Whether `prepare` gives a column one thread, so that two vectors are best prepared side by side."""
 
 
 class AnalyticTest(NamedTuple):
@@ -156,8 +159,11 @@ def _filled(setting: Setting, plan: Plan, tile: Tile, x_prepared: Any, y_prepare
 def _matrix(setting: Setting, plan: Plan, x: Columns, y: Columns, convert: Callable[[Array], Array]) -> Array:
     input_share = Share.INPUT + Share.INDEX  # a whole matrix needs no index
     if _fits_one_tile(setting, plan, x, y, input_share):
-        x_prepared = plan.prepare(x)
-        return convert(plan.measure(x_prepared, x_prepared if y is x else plan.prepare(y)))
+        if plan.is_sorting and x.count == y.count == 1 and x.row_count >= _MIN_THREADED_ROWS:
+            prepared = list(setting.backend.map(plan.prepare, distinct(x, y), setting.limits.unreported))
+        else:
+            prepared = [plan.prepare(side) for side in distinct(x, y)]
+        return convert(plan.measure(prepared[0], prepared[-1]))
     tiles = (
         FilledTile(tile, convert(values), None if mirror is None else convert(mirror))
         for tile, values, mirror in filled_tiles(setting, plan, x, y, input_share)
