@@ -15,6 +15,9 @@ FUNCTIONS = {
     "covariance": gp.covariance,
     "pearson": gp.correlation,
     "spearman": partial(gp.correlation, method="spearman"),
+    "distance": partial(gp.correlation, method="distance"),
+    "xi": partial(gp.correlation, method="xi"),
+    "neighbours": partial(gp.mutual_information, neighbors=2),
     "joint": gp.joint_entropy,
     "conditional": gp.conditional_entropy,
     "information": partial(gp.mutual_information, bins=3, normalize="levels"),
@@ -120,7 +123,7 @@ def test_a_pair_that_shares_no_rows_is_named(name):
     assert len(seen) == 1 and seen[0].filename == __file__ and np.isnan(got.to_numpy()).sum() == 2
 
 
-@pytest.mark.parametrize("name", ["pearson", "spearman", "information"])
+@pytest.mark.parametrize("name", ["pearson", "spearman", "distance", "xi", "information"])
 def test_a_pair_that_is_constant_on_its_shared_rows_is_named(eager, name):
     with pytest.warns(RuntimeWarning, match=r"pair \(0, 0\).*constant on the shared rows") as seen:
         assert np.isnan(eager.call(FUNCTIONS[name], [1.0, 1, 1, 5], [1, 2, 3, np.nan], nan_policy="omit"))
@@ -133,5 +136,5 @@ def test_a_late_column_is_refused_before_any_tile_is_measured(spy, rng):
     x, measured = table(rng, 50, 40), spy(_entropies, "joint_sums")
     x[0, 39] = 0.5
     with pytest.raises(ValueError, match="fractional values in column 39"):
-        gp.mutual_information(x, memory=8000)
+        gp.joint_entropy(x, memory=8000)
     assert measured == []

@@ -53,6 +53,10 @@ def test_similarity_and_what_was_fitted(client, rng):
         (gp.correlation, {"method": "spearman"}),
         (gp.correlation, {"nan_policy": "omit"}),
         (gp.mutual_information, {"bins": 3}),
+        (gp.mutual_information, {}),
+        (gp.correlation, {"method": "kendall"}),
+        (gp.correlation, {"method": "distance"}),
+        (gp.correlation, {"method": "xi"}),
         (gp.mic, {}),
     ],
 )

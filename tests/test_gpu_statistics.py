@@ -87,7 +87,7 @@ def test_subnormal_values_are_not_taken_for_zero(gpu, rng):
     with pytest.raises(ValueError, match="symmetric"):
         gpu.squareform(np.float32([[0, 1e-41], [2e-41, 0]]))
     with pytest.raises(ValueError, match="fractional values in column 1"):
-        gpu.mutual_information(np.float32([[0, 0], [1, 1e-41], [2, 1]]))
+        gpu.joint_entropy(np.float32([[0, 0], [1, 1e-41], [2, 1]]))
     plain = correlated(rng, 40, 3).round(1)
     plain[3, 0] = np.nan
     x = np.float32(plain * 1e-41)

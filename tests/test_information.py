@@ -87,7 +87,7 @@ def test_labels_of_any_kind():
 def test_fractional_values_need_bins(eager, rng):
     x = rng.random(100)
     with pytest.raises(ValueError, match="give bins"):
-        eager.mutual_information(x, x)
+        eager.entropy(x)
     close(eager.mutual_information(x, np.exp(x), bins=4), 2)
 
 

@@ -282,6 +282,6 @@ def test_bad_values_give_nan_under_jit():
         lambda x: gp.pdist(-x, "jensenshannon"),
         lambda x: gp.entropy(counts=-x),
         lambda x: gp.squash(-x),
-        gp.mutual_information,
+        gp.joint_entropy,
     ]
     assert [bool(np.isnan(jax.jit(call)(x)).all()) for call in calls] == [True] * len(calls)
