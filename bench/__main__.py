@@ -6,7 +6,7 @@ import re
 
 from bench import harness
 
-SUITES = ["matrices", "tables", "information", "search", "features", "gradients"]
+SUITES = ["matrices", "tables", "information", "association", "search", "features", "gradients"]
 ON_REQUEST = ["sweep", "scale", "gpu", "gpu_counts"]
 
 parser = argparse.ArgumentParser("python -m bench", description=__doc__)
