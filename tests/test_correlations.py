@@ -168,6 +168,7 @@ def test_batches(engine, method, rng):
     x, y = rng.normal(size=(2, 1, 12, 3)), rng.normal(size=(2, 12, 2))
     close(engine.correlation(x, y, method), [[by_peer(method, a[0], b) for b in y] for a in x])
     close(engine.correlation(y, None, method, memory=2000), [by_peer(method, b) for b in y])
+    assert gp.correlation(y[:0], None, method).shape == (0, 2, 2)
 
 
 def test_a_table_keeps_its_names(rng):

@@ -142,7 +142,14 @@ print(results == [first, work("chebyshev")])"""
     assert run(script) == "True\n"
 
 
-@pytest.mark.parametrize("call", ["gp.knn(x[:n], None, 'canberra', k=1)", "gp.mic(x[:n, 0], x[:n, 1])"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "gp.knn(x[:n], None, 'canberra', k=1)",
+        "gp.mic(x[:n, 0], x[:n, 1])",
+        "gp.mutual_information(x[:n, 0], x[:n, 1], neighbors=n // 100)",
+    ],
+)
 def test_ctrl_c(call):
     script = f"""
 import os, signal, threading, time

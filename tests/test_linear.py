@@ -94,7 +94,7 @@ def test_bad_input():
     for call, message in [
         (lambda: gp.covariance([[1, 2]]), "too few rows"),
         (lambda: gp.correlation([1, 2], [1, 2, 3]), "same number of rows"),
-        (lambda: gp.correlation([1, 2], method="kendall"), "method must be one of"),
+        (lambda: gp.correlation([1, 2], method="kendal"), "method must be one of"),
         (
             lambda: gp.inverse_covariance(pd.DataFrame({"a": [1, 2, 4, 3], "b": [2, 4, 8, 6], "c": [0, 1, 0, 5]})),
             "'a' and 'b'",

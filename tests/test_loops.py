@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._compiler.loops import LANES, NumberedJobs, first_job, job_step, lane, offset
+from gpuprox._compiler.loops import LANES, NumberedJobs, choose, count_bits, first_job, job_step, lane, offset
 from gpuprox._inputs.limits import Limits
 
 
@@ -21,11 +21,18 @@ def sum_pairs(stage, first_number, end_number, scratch, scratch_size, stop, leve
         levels[(stage + 1) * width + number] = below[0] + below[1]
 
 
-def run(fused, loop, jobs, scratch_size, array, *others):
+def count_through_scratch(stage, first_number, end_number, scratch, scratch_size, stop, out):
+    own = offset(scratch, first_job() * scratch_size)
+    for number in range(first_number + first_job(), end_number, job_step()):
+        own[scratch_size - 1] = choose(number < 40, number, -number)
+        out[number] += count_bits(own[scratch_size - 1])
+
+
+def run(fused, loop, jobs, scratch_size, array, *others, **limits):
     array = fused.asarray(array)
     backend = choose_route({"X": array}).backend
     with backend.scope():
-        backend.run_loop(loop, jobs, scratch_size, (array, *others), Limits())
+        backend.run_loop(loop, jobs, scratch_size, (array, *others), Limits(**limits))
     return fused.home(array)
 
 
@@ -42,6 +49,13 @@ def test_each_stage_follows_the_one_before(fused):
     levels[0] = np.arange(16)
     jobs = NumberedJobs(np.array([[8], [4], [2], [1]]), np.array([10**11]))
     assert run(fused, sum_pairs, jobs, 0, levels, 16)[-1, 0] == 120
+
+
+@pytest.mark.parametrize("workers", [5, 45, 100])
+def test_each_sequential_job_runs_once_in_its_workers_scratch(fused, workers):
+    jobs = NumberedJobs(np.array([[70]]), np.array([1]), are_sequential=True)
+    got = run(fused, count_through_scratch, jobs, 8, np.zeros(70, np.int64), memory=128 * workers, is_memory_given=True)
+    assert got.tolist() == [(k if k < 40 else 2**64 - k).bit_count() for k in range(70)]
 
 
 def test_blocks_of_numbered_jobs():

@@ -28,7 +28,7 @@ WORD_BITS = 6  # of a rank: they give its place in a word of 64 marks
 FIELD_BITS = 21
 FIELD_MASK = np.int64(2**FIELD_BITS - 1)
 FIELD_ONES = np.int64(1 + 2**FIELD_BITS + 4**FIELD_BITS)
-MAX_WIDE_LEVELS = 7  # a field of any higher node could overflow
+MAX_WIDE_LEVELS = np.int64(7)  # a field of any higher node could overflow
 
 
 def scratch_size_for(n: Any) -> Any:

@@ -23,6 +23,7 @@ from gpuprox.association._orderings import (
     ordered,
     shared_sides,
 )
+from gpuprox.association._products import PEARSON
 from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting
@@ -158,6 +159,8 @@ class ListedCorrelation(Statistic):
         return memory_for_lists(x, y)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
+        if not x.values_per_column * y.values_per_column:  # there are no batches, so any measure gives the result
+            return PEARSON.plan(setting, x, y)
         return self._plan(self.sums, setting, x, y)
 
     def _plan(self, sums: PairSums, setting: Setting, x: Columns, y: Columns) -> Plan:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprox._inputs.arrays import count_of
 from gpuprox._results import to_host
-from gpuprox._types import Array
+from gpuprox._types import Array, dtype_name
 from gpuprox.association._codes import has_fractions
 from gpuprox.association._entropies import MutualInformation
 from gpuprox.association._listed import BYTES_PER_PAIR, PairList, memory_for_lists
@@ -58,14 +58,17 @@ class MixedInformation(Statistic):
 
     def wanted_memory(self, setting: Setting, x: Columns, y: Columns) -> float:
         for_labels = self.of_labels.wanted_memory(setting, x, y)
-        return for_labels if self._has_only_labels(setting, x, y) else max(for_labels, memory_for_lists(x, y))
+        return for_labels if self._are_labels_by_dtype(x, y) else max(for_labels, memory_for_lists(x, y))
+
+    def _are_labels_by_dtype(self, x: Columns, y: Columns) -> bool:
+        return self.whole_numbers_are_labels and not any("float" in dtype_name(side.values) for side in (x, y))
 
     def _has_only_labels(self, setting: Setting, x: Columns, y: Columns) -> bool:
         return all(setting.backend.is_true(setting.xp.all(self._label_mask(setting, side))) for side in distinct(x, y))
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         xp, backend = setting.xp, setting.backend
-        if self._has_only_labels(setting, x, y):
+        if self._are_labels_by_dtype(x, y) or self._has_only_labels(setting, x, y):
             return self.of_labels.plan(setting, x, y)
         if x.row_count <= self.neighbors and backend.can_read_values:
             raise ValueError(
