@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuprox._inputs.limits import Share
 from gpuprox._numerics.tiles import FilledTile, Tile, assemble, tiles_of
@@ -15,6 +17,7 @@ from gpuprox.association._undefined import Requirements, warn_of_undefined
 from gpuprox.association._variables import Columns, Setting, batch_count, distinct
 
 _TILE_BYTES_PER_PAIR = 24  # the first tile, the last one and the next, on their way into the result
+_MIN_THREADED_ROWS = 2**14  # fewer are sorted in the time that it takes to wake a thread
 _X_PART = 3 / 4  # of the room for prepared columns. Each block of x has all of y prepared again, so they should be few.
 
 
@@ -33,6 +36,19 @@ class Plan(NamedTuple):
     """For a statistic that is not symmetric: a tile and its mirror image."""
     check: Callable[[Columns], None] | None = None
     """Raises what `prepare` would, so that a late block is refused before any tile is measured."""
+    is_sorting: bool = False
+    """Whether `prepare` gives a column one thread, so that two vectors are best prepared side by side."""
+
+
+class AnalyticTest(NamedTuple):
+    """How a statistic gets p-values from a formula."""
+
+    plan: Callable[[Setting, Columns, Columns], Plan]
+    """With parameters, its tiles have a first axis: the scores, and then those of each pair's null distribution."""
+    p_values: Callable[..., np.ndarray]
+    """Of scores and their parameters, on the host."""
+    has_parameters: bool = True
+    """If not, p depends on the size of a score alone, and falls as that rises to 1."""
 
 
 def _fits_one_tile(setting: Setting, plan: Plan, x: Columns, y: Columns, input_share: float) -> bool:
@@ -69,6 +85,7 @@ class Statistic(ABC):
 
     requirements: Requirements
     is_symmetric = True
+    is_directed = False  # it scores y as a function of x: a pair has two directions, and a negative score is a weak one
     reads_only_order = True  # of a column's values, so that its ties say all there is about its null distribution
 
     @abstractmethod
@@ -79,8 +96,24 @@ class Statistic(ABC):
         return 0
 
     def codes(self, setting: Setting, columns: Columns) -> Array | None:
-        """For a statistic of unordered labels, their codes as rows, with −1 for a missing value."""
+        """For a statistic that cuts numbers into bins, their codes as rows, with −1 for a missing value."""
         return None
+
+    def are_labels(self, setting: Setting, columns: Columns) -> Sequence[bool]:
+        """For each of some loaded columns, whether it matters only which of its values are equal."""
+        return [False] * columns.count
+
+    def shape_class(self, scores: np.ndarray) -> int:
+        """For the standard scores of a near-normal column: a number that it shares with those it may be pooled with."""
+        return 0
+
+    def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest | None:
+        """None if no formula gives sound p-values."""
+        return None
+
+    def sizes(self, scores: Array) -> Array:
+        """What pairs are ranked and tested by."""
+        return scores if self.is_directed else abs(scores)
 
     def __call__(self, setting: Setting, x: Columns, y: Columns) -> Array:
         """The matrix, in the dtype in which it is computed, and with no warning."""
@@ -126,8 +159,11 @@ def _filled(setting: Setting, plan: Plan, tile: Tile, x_prepared: Any, y_prepare
 def _matrix(setting: Setting, plan: Plan, x: Columns, y: Columns, convert: Callable[[Array], Array]) -> Array:
     input_share = Share.INPUT + Share.INDEX  # a whole matrix needs no index
     if _fits_one_tile(setting, plan, x, y, input_share):
-        x_prepared = plan.prepare(x)
-        return convert(plan.measure(x_prepared, x_prepared if y is x else plan.prepare(y)))
+        if plan.is_sorting and x.count == y.count == 1 and x.row_count >= _MIN_THREADED_ROWS:
+            prepared = list(setting.backend.map(plan.prepare, distinct(x, y), setting.limits.unreported))
+        else:
+            prepared = [plan.prepare(side) for side in distinct(x, y)]
+        return convert(plan.measure(prepared[0], prepared[-1]))
     tiles = (
         FilledTile(tile, convert(values), None if mirror is None else convert(mirror))
         for tile, values, mirror in filled_tiles(setting, plan, x, y, input_share)
