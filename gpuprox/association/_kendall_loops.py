@@ -23,6 +23,7 @@ from gpuprox.association._ordering_loops import (
 )
 
 SUM_COUNT = 6
+MAX_CELLS_PER_ROW = 8  # of a contingency table that is quicker to fill than a tree
 WORD_BITS = 6  # of a rank: they give its place in a word of 64 marks
 # A node with four children has a field for each of the first three, of the marks in the children above it.
 FIELD_BITS = 21
@@ -71,9 +72,10 @@ def inversions(ranks: Any, count: Any, tree: Any) -> Any:
     return total
 
 
-def store_ties(ordering: Any, n: Any, sums: Any) -> None:
-    """The pairs of rows that are tied, and the ordered triples."""
+def store_ties(ordering: Any, n: Any, sums: Any) -> Any:
+    """Write the pairs of rows that are tied, and the ordered triples. Returns the number of distinct values."""
     end = line_of(ordering, n, END)
+    levels = count_of(ordering)
     pairs = FLOAT_ZERO
     triples = FLOAT_ZERO
     k = ZERO
@@ -81,9 +83,11 @@ def store_ties(ordering: Any, n: Any, sums: Any) -> None:
         size = np.float64(end[k] - k)
         pairs += size * (size - 1) / 2
         triples += size * (size - 1) * (size - 2)
+        levels -= end[k] - k - 1
         k = np.int64(end[k])
     sums[0] = pairs
     sums[1] = triples
+    return levels
 
 
 def rank_with_ties(x: Any, y: Any, n: Any, rows: Any, cursors: Any, ranks: Any) -> Any:
@@ -111,35 +115,75 @@ def rank_with_ties(x: Any, y: Any, n: Any, rows: Any, cursors: Any, ranks: Any) 
     return total
 
 
+def excess_by_inversions(x: Any, y: Any, n: Any, tied: Any, room: Any) -> Any:
+    """The concordant less the discordant pairs. `tied` adds the pairs that are tied in x to those tied in y.
+
+    Once each variable's ties follow the other, the discordant pairs are the inversions.
+    """
+    count = count_of(x)
+    ranks = as_int32(room)
+    cursors = offset(ranks, n)
+    rows = line_of(x, n, ORDER)
+    if x[HAS_TIES] != 0:
+        rows = offset(ranks, 2 * n)
+        break_ties(x, n, line_of(y, n, ORDER), cursors, rows)
+    untied = count * (count - 1) // 2 - tied
+    if y[HAS_TIES] != 0:
+        untied += rank_with_ties(x, y, n, rows, cursors, ranks)
+    else:
+        for k in range(ZERO, count):
+            ranks[k] = line_of(y, n, PLACES)[rows[k]]
+    return untied - 2 * inversions(ranks, count, offset(room, 2 * n))
+
+
+def excess_by_table(x: Any, y: Any, n: Any, room: Any) -> Any:
+    """As `excess_by_inversions`, from the contingency table. One line of that is counted at a time."""
+    count = count_of(x)
+    y_levels = as_int32(room)  # by row
+    in_line = offset(y_levels, n)
+    in_earlier_lines = offset(y_levels, 2 * n)
+    level_count = ZERO
+    start = ZERO
+    while start < count:
+        stop = np.int64(line_of(y, n, END)[start])
+        for k in range(start, stop):
+            y_levels[line_of(y, n, ORDER)[k]] = level_count
+        in_line[level_count] = ZERO
+        in_earlier_lines[level_count] = ZERO
+        level_count += 1
+        start = stop
+    excess = ZERO
+    start = ZERO
+    while start < count:
+        stop = np.int64(line_of(x, n, END)[start])
+        for k in range(start, stop):
+            in_line[y_levels[line_of(x, n, ORDER)[k]]] += 1
+        below = ZERO
+        for level in range(ZERO, level_count):
+            above = start - below - in_earlier_lines[level]
+            excess += in_line[level] * (below - above)
+            below += in_earlier_lines[level]
+            in_earlier_lines[level] += in_line[level]
+            in_line[level] = ZERO
+        start = stop
+    return excess
+
+
 def kendall_sums(
     stage: Any, first_number: Any, end_number: Any, scratch: Any, scratch_size: Any, stop: Any,
     i: Any, j: Any, x_orderings: Any, y_orderings: Any, n: Any, all_sums: Any,
 ) -> None:  # fmt: skip
-    """See `KendallSums`. Once each variable's ties follow the other, the discordant pairs are the inversions."""
+    """See `KendallSums`."""
     own = offset(scratch, first_job() * scratch_size)
-    ranks = as_int32(after_rooms(own, n))
-    cursors = offset(ranks, n)
-    by_x = offset(ranks, 2 * n)
-    tree = offset(after_rooms(own, n), 2 * n)
     for pair in range(first_number + first_job(), end_number, job_step()):
         whole_x = ordering_at(x_orderings, i[pair], n)
         whole_y = ordering_at(y_orderings, j[pair], n)
         x = on_shared_rows(whole_x, whole_y, n, room_for(own, ZERO, n))
         y = on_shared_rows(whole_y, whole_x, n, room_for(own, ONE, n))
-        count = count_of(x)
-        x_rows = line_of(x, n, ORDER)
-        tied_in_both = ZERO
-        if x[HAS_TIES] != 0:
-            break_ties(x, n, line_of(y, n, ORDER), cursors, by_x)
-            x_rows = by_x
-        if y[HAS_TIES] != 0:
-            tied_in_both = rank_with_ties(x, y, n, x_rows, cursors, ranks)
-        else:
-            for k in range(ZERO, count):
-                ranks[k] = line_of(y, n, PLACES)[x_rows[k]]
         sums = offset(all_sums, pair * SUM_COUNT)
-        store_ties(x, n, offset(sums, 2))
-        store_ties(y, n, offset(sums, 4))
-        untied = count * (count - 1) // 2 + tied_in_both - sums[2] - sums[4]
-        sums[0] = count
-        sums[1] = untied - 2 * inversions(ranks, count, tree)
+        sums[0] = count_of(x)
+        cells = store_ties(x, n, offset(sums, 2)) * store_ties(y, n, offset(sums, 4))
+        if cells <= MAX_CELLS_PER_ROW * count_of(x):
+            sums[1] = excess_by_table(x, y, n, after_rooms(own, n))
+        else:
+            sums[1] = excess_by_inversions(x, y, n, sums[2] + sums[4], after_rooms(own, n))
