@@ -246,7 +246,7 @@ def descent_if_quicker(search: SearchJob, k: int, scan_cost: float) -> tuple[Job
         return None
     if limits.is_memory_given and not search.built.is_kept and job.y.count * _bytes_per_row(fit.width) > limits.memory:
         return None
-    bound = box_bound(search)
+    bound = search.built_trees.get("bound", partial(box_bound, search))
     if bound is None or (not k and search.max_distance == math.inf):
         return None
     planner = _Planner(search, bound)

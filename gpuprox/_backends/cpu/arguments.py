@@ -99,5 +99,5 @@ class AlignedSpace:
         self._skipped = -start % _CACHE_LINE
         self.address = start + self._skipped
 
-    def view(self, dtype: type) -> np.ndarray:
+    def view(self, dtype: Any) -> np.ndarray:
         return self._bytes[self._skipped : self._skipped + self._size].view(dtype)

@@ -130,7 +130,7 @@ class Cpu(Backend):
         return Rows(out.view(np.int32), Launch(job).map_rows(out).stats)
 
     def stored_tree(self, tree: Tree, width: int) -> tree_launch.PanelTree:
-        return tree_launch.PanelTree(self, tree, width)
+        return tree_launch.PanelTree(tree, width)
 
     def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
         return HeapTopK(rows_shape, k, dtype)

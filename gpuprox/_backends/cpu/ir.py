@@ -148,12 +148,9 @@ class Value:
     def any(self) -> Value:
         return self.bitmask() != 0
 
-    def first_true_lane(self) -> Value:
-        return _lowest_set_bit(self.bitmask())
-
-
-def _lowest_set_bit(bits: Value) -> Value:
-    return bits.code.call("llvm.cttz.i64", "i64", 0, bits, "i1 true")
+    def lowest_set_bit(self) -> Value:
+        """Of a 64-bit integer. It is 64 for 0."""
+        return self.code.call("llvm.cttz.i64", "i64", 0, self, "i1 false")
 
 
 class Pointer:
@@ -302,7 +299,7 @@ class Code:
         """A loop over the numbers of the bits that are set."""
         left = Variable(bits)
         with self.repeat(lambda: left.get() != 0):
-            yield _lowest_set_bit(left.get())
+            yield left.get().lowest_set_bit()
             left.set(left.get() & (left.get() - 1))
 
     def whole_or_masked(self, wanted: Value, lanes: int) -> Iterator[Value | None]:

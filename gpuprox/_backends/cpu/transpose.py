@@ -14,6 +14,7 @@ from gpuprox._ranges import Block, blocks_of
 _MIN_NUMBERS = 2**16  # for fewer, NumPy's copy is as quick
 _STEP_NUMBERS, _STEP_COLUMNS = 2**18, 1024  # in one thread's step
 _CALL_COLUMNS = 256  # the rows of the result that are written side by side
+_FEW_ROWS = 16
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
@@ -78,21 +79,25 @@ def is_worth_transposing(array: np.ndarray) -> bool:
     return array.strides[1] == array.itemsize and array.strides[0] % array.itemsize == 0
 
 
-def transposed_copy(array: np.ndarray) -> np.ndarray:
+def transposed_copy(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """In C order. NumPy's own copy misses the cache at every element."""
     rows, columns = array.shape
-    out = np.empty((columns, rows), array.dtype)
+    if out is None:
+        out = np.empty((columns, rows), array.dtype)
+    step_columns, call_columns = _STEP_COLUMNS, _CALL_COLUMNS
+    if rows <= _FEW_ROWS:  # the result is then written in order anyway
+        step_columns = call_columns = _STEP_NUMBERS // _FEW_ROWS
     transpose = transposer(8 * array.itemsize, target.host()).run
     stride = array.strides[0] // array.itemsize
 
     def copy(_: int, step: tuple[Block, Block]) -> None:
         (top, bottom), (left, right) = step
         height = bottom - top
-        for j in range(left, right, _CALL_COLUMNS):
-            width = min(_CALL_COLUMNS, right - j)
+        for j in range(left, right, call_columns):
+            width = min(call_columns, right - j)
             transpose(address(array[top:, j:]), None, address(out[j:, top:]), height, height, width, stride, rows)
 
-    step_rows = _STEP_NUMBERS // min(columns, _STEP_COLUMNS) // 16 * 16  # whole vectors
-    tasks = [[(i, j)] for j in blocks_of(columns, _STEP_COLUMNS) for i in blocks_of(rows, step_rows)]
+    step_rows = _STEP_NUMBERS // min(columns, step_columns) // 16 * 16  # whole vectors
+    tasks = [[(i, j)] for j in blocks_of(columns, step_columns) for i in blocks_of(rows, step_rows)]
     threads.run(copy, tasks, Limits())
     return out

@@ -23,6 +23,7 @@ _MAX_LEVELS = 8  # enough for 32-bit indices
 _MAX_UNROLLED_WIDTH = 8
 # A query's row and its list lie anywhere in their arrays, so they are fetched ahead.
 _QUERIES_AHEAD, _FETCHED_ENTRIES = 8, 16
+_FETCHED_COLUMNS = 3  # of a leaf. The processor fetches any further ones by itself
 _LINE_BITS = 512
 
 
@@ -112,9 +113,18 @@ class _Descent:
         is_wanted = is_before(entries, self.sink.worst()) & (entries[1] != self.skipped)
         self.sink.add(entries, is_wanted & self._exists(level, leaf))
 
+    def _fetch_another_leaf(self, group: Value, open_lanes: Value) -> None:
+        """One that may be visited next, so that its rows arrive while this one is measured."""
+        level = self._level(0)
+        leaf = group * FAN_OUT + (open_lanes.lowest_set_bit() & (FAN_OUT - 1))
+        (self.code.pointer(level.first_indices, "i32") + leaf * FAN_OUT).prefetch()
+        panel = self.kernel.floats(level.panels) + leaf * self.columns * FAN_OUT
+        for place in range(0, _FETCHED_COLUMNS * FAN_OUT, _LINE_BITS // BITS[panel.kind]):
+            (panel + place).prefetch()
+
     def _next_lane(self, bounds: Value, is_open: Value) -> Value:
         if not self.sink.wants_nearest_first:
-            return is_open.first_true_lane()
+            return is_open.bitmask().lowest_set_bit()
         # The lane takes the place of a bound's last bits, so that one minimum finds both.
         leading_bits = (bounds.view() >> (BITS[bounds.kind] - 32)).to("i32")
         keys = is_open.select((leading_bits & -FAN_OUT) | self.code.vector("i32", range(FAN_OUT)), 2**31 - 1)
@@ -146,6 +156,7 @@ class _Descent:
                     kept.store((lanes == lane.to("i32")).select(math.nan, boxes[0]))
                     child = group.get() * FAN_OUT + lane
                     with code.when(here == 1):
+                        self._fetch_another_leaf(group.get(), is_open.bitmask() & ~(lane.like(1) << lane))
                         self._visit_leaf(child)
                     with code.when(here != 1):
                         level.set(here - 1)

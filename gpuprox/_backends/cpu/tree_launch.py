@@ -7,12 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuprox._backends.base import Backend
 from gpuprox._backends.cpu import threads
-from gpuprox._backends.cpu.arguments import Step, address
+from gpuprox._backends.cpu.arguments import AlignedSpace, Step, address
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS
 from gpuprox._backends.cpu.launch import Launch
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
+from gpuprox._backends.cpu.transpose import transposed_copy
 from gpuprox._backends.cpu.tree_kernel import descent_kernel
 from gpuprox._backends.job import Job
 from gpuprox._backends.tree import FAN_OUT, Descent, NearestInTree, Tree, WithinInTree, filled_up
@@ -27,8 +27,7 @@ _WORST_CASE_STEPS = 4  # that a step may take as long as, if its queries must vi
 class PanelTree:
     """Owns a tree as the kernel reads it: a `Level` of panels for the rows, and one for each level of boxes."""
 
-    def __init__(self, backend: Backend, tree: Tree, width: int) -> None:
-        self._backend = backend
+    def __init__(self, tree: Tree, width: int) -> None:
         self._arrays: list[np.ndarray] = []
         self._table: list[int] = []
         self._add_level(tree.leaves, tree.order)
@@ -41,8 +40,9 @@ class PanelTree:
 
     def _add_level(self, groups: np.ndarray, first_indices: np.ndarray) -> None:
         """`groups` has the shape (`FAN_OUT`, groups, columns)."""
-        panels = self._backend.transposed(np.ascontiguousarray(groups).reshape(FAN_OUT, -1))
-        padded = np.zeros(groups.shape[1] * FAN_OUT, np.int32)
+        panels = AlignedSpace(groups.nbytes, zeroed=False).view(groups.dtype).reshape(-1, FAN_OUT)
+        transposed_copy(np.ascontiguousarray(groups).reshape(FAN_OUT, -1), out=panels)
+        padded = AlignedSpace(4 * groups.shape[1] * FAN_OUT).view(np.int32)
         padded[: len(first_indices)] = first_indices
         self._arrays += [panels, padded]
         self._table += [address(panels), address(padded), len(first_indices)]
