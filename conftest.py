@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,6 +43,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "GPUPROX_CACHE_DIR" not in os.environ:  # keep the tests' kernels out of the user's own cache
+        folder = tempfile.TemporaryDirectory(prefix="gpuprox-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["GPUPROX_CACHE_DIR"] = folder.name
     config.stash[MISSING_GPU] = None
     if has_card():
         return

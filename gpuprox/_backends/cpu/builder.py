@@ -108,9 +108,10 @@ class KernelBuilder:
         out_stride: Value | int,
     ) -> None:
         """Call `transposer`."""
-        function = self.integers(self.code.index(transposer(BITS[source.kind], self.target).address))
+        bits = BITS[source.kind]
+        address = transposer(bits, self.target).address
         sizes = map(self.code.index, (rows, padded_rows, columns, source_stride, out_stride))
-        self.code.call(function, "void", 0, source, index or "ptr null", out, *sizes)
+        self.code.call_compiled(f"transpose_{bits}", address, source, index or "ptr null", out, *sizes)
 
     def panel(self, rows: DenseRows, first_row: Value | int, size: int, vector: Value | int = 0) -> Panel:
         """One vector of the panel of `size` rows that starts at this row of the scratch space."""

@@ -218,6 +218,7 @@ class Code:
         self.pointers = [Pointer(Value(self, "ptr", 0, f"%p{k}"), kind) for k, kind in enumerate(pointers)]
         self.integers = [Value(self, "i64", 0, f"%n{k}") for k in range(integers)]
         self.lines: list[str] = []
+        self.callees: dict[str, int] = {}  # the names and addresses of our own functions that this one calls
         self._stack: list[str] = []
         self._declared: dict[str, str] = {}
         self._numbers = count()
@@ -263,13 +264,16 @@ class Code:
     def pointer(self, address: Value, kind: str) -> Pointer:
         return Pointer(self.emit("ptr", 0, f"inttoptr {address} to ptr"), kind)
 
-    def call(self, function: str | Pointer, kind: str, lanes: int, *arguments: Any) -> Value:
+    def call(self, function: str, kind: str, lanes: int, *arguments: Any) -> Value:
         result = Value(self, kind, lanes, "").type
-        if isinstance(function, str):
-            types = (a.type if isinstance(a, Value) else str(a).split()[0] for a in arguments)
-            self._declared[function] = f"declare {result} @{function}({', '.join(types)})"
-        name = f"@{function}" if isinstance(function, str) else function.address.name
-        return self.emit(kind, lanes, f"call {result} {name}({', '.join(map(str, arguments))})")
+        types = (a.type if isinstance(a, Value) else str(a).split()[0] for a in arguments)
+        self._declared[function] = f"declare {result} @{function}({', '.join(types)})"
+        return self.emit(kind, lanes, f"call {result} @{function}({', '.join(map(str, arguments))})")
+
+    def call_compiled(self, name: str, address: int, *arguments: Any) -> None:
+        """Call another compiled function. Only the linker sees its address, so the text is the same in any process."""
+        self.callees[name] = address
+        self.call(name, "void", 0, *arguments)
 
     @contextmanager
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:

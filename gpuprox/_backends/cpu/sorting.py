@@ -51,9 +51,8 @@ class Entries(NamedTuple):
 
     def sort(self, target: Target) -> None:
         """No place may be empty."""
-        code = self.size.code
-        function = code.pointer(code.index(_list_sorter(self.distances.kind, target).address), "i64")
-        code.call(function, "void", 0, *self)
+        kind = self.distances.kind
+        self.size.code.call_compiled(f"sort_{kind}", _list_sorter(kind, target).address, *self)
 
     def sort_with_empty_last(self, target: Target) -> None:
         """An empty place gets the distance NaN."""

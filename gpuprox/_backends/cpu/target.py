@@ -9,13 +9,18 @@ from functools import cache, cached_property, wraps
 from itertools import count
 from typing import Any, TypeVar
 
+import llvmlite
 from llvmlite import binding
 
+from gpuprox._backends.cpu import disk_cache
 from gpuprox._backends.cpu.ir import Code
 from gpuprox._inputs.forking import no_fork
 
 Made = TypeVar("Made")
 _library_numbers = count()
+_MACHINE_OPTIONS = {"opt": 2, "jit": True}
+# The loops are already vectorised and unrolled as they should be.
+_PASS_OPTIONS = {"speed_level": 1, "loop_unrolling": False, "loop_vectorization": False, "slp_vectorization": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +69,7 @@ def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
 @cache
 def _machine(target: Target) -> Any:
     triple = binding.Target.from_default_triple()
-    return triple.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    return triple.create_target_machine(target.cpu, target.features, **_MACHINE_OPTIONS)
 
 
 @cache
@@ -72,16 +77,23 @@ def _linker() -> Any:
     return binding.create_lljit_compiler(suppress_errors=True)
 
 
-def _object_code(code: Code, machine: Any) -> bytes:
-    with binding.create_context() as context, binding.parse_assembly(str(code), context) as module:
+def _object_code(text: str, target: Target) -> bytes:
+    machine = _machine(target)
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
-        # The loops are already vectorised and unrolled as they should be.
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        tuning = binding.create_pipeline_tuning_options()
+        for name, value in _PASS_OPTIONS.items():
+            setattr(tuning, name, value)
         with binding.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
             passes.run(module, builder)
         return machine.emit_object(module)
+
+
+def _cached_object_code(text: str, target: Target) -> bytes:
+    compiler = llvmlite.__version__, binding.llvm_version_info, _MACHINE_OPTIONS, _PASS_OPTIONS
+    key = f"{compiler} {binding.get_default_triple()} {target.cpu} {target.features}\n{text}"
+    return disk_cache.load_or_compile(key, lambda: _object_code(text, target))
 
 
 class Compiled:
@@ -89,7 +101,9 @@ class Compiled:
 
     def __init__(self, code: Code, target: Target) -> None:
         with no_fork:
-            library = binding.JITLibraryBuilder().add_object_img(_object_code(code, _machine(target)))
+            library = binding.JITLibraryBuilder().add_object_img(_cached_object_code(str(code), target))
+            for name, address in code.callees.items():
+                library.import_symbol(name, address)
             library = library.add_current_process().export_symbol("kernel")
             self._owner = library.link(_linker(), f"kernel {next(_library_numbers)}")
         self.address: int = self._owner["kernel"]

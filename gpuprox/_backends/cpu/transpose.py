@@ -1,4 +1,4 @@
-"""Transposition in vector registers. It is compiled once, and kernels call it by address."""
+"""Transposition in vector registers. It is compiled once, and linked to the kernels that call it."""
 
 from __future__ import annotations
 
