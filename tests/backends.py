@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import cache, partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -64,6 +65,8 @@ class Backend:
 def has_card():
     """Asked in another process, since the simulator must be in place before CuPy is imported."""
     count_devices = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
+    if not find_spec("cupy"):
+        return False
     return subprocess.run([sys.executable, "-c", count_devices], capture_output=True).returncode == 0
 
 

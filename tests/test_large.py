@@ -131,6 +131,7 @@ def run(script):
     ).stdout
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_after_fork():
     script = """
 import multiprocessing
@@ -145,12 +146,13 @@ print(results == [first, work("chebyshev")])"""
 @pytest.mark.parametrize("call", ["gp.knn(x[:n], None, 'canberra', k=1)", "gp.mic(x[:n, 0], x[:n, 1])"])
 def test_ctrl_c(call):
     script = f"""
-import os, signal, threading, time
+import os, signal, sys, threading, time
+press = signal.raise_signal if sys.platform == "win32" else lambda number: os.kill(os.getpid(), number)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 x, n = np.random.default_rng(0).random((200_000, 64)), 300
 {call}
 n, start = len(x), time.monotonic()
-threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+threading.Timer(1, press, (signal.SIGINT,)).start()
 try: {call}
 except KeyboardInterrupt: print(time.monotonic() - start - 1)"""
     assert float(run(script)) < 3  # a second is promised; the rest allows for a busy machine

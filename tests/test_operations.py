@@ -8,7 +8,7 @@ import pytest
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.graph import X, Y, node
-from gpuprox._compiler.ops import OPS, Kind, Nan, UnsupportedOperationError
+from gpuprox._compiler.ops import C_FUNCTIONS, OPS, Kind, Nan, UnsupportedOperationError
 from gpuprox._compiler.program import Program
 from gpuprox._compiler.reductions import Matrix
 
@@ -75,6 +75,14 @@ def test_a_backend_computes_an_operation_or_raises(engine, name):
         assert OPS[name].kind is Kind.INTERNAL
         with pytest.raises(UnsupportedOperationError, match=name):
             matrix_of(engine, program, x, y)
+
+
+@pytest.mark.parametrize("name", sorted(C_FUNCTIONS))
+def test_the_c_library_has_each_function_in_float32(on_cpu, name):
+    first, *others = arguments_of(name)
+    program = Program([node("sum", node(name, X, *[Y] * len(others)))], "float32", "float32")
+    x, y = np.float32(first[:, None]), np.float32([[0.9]])
+    np.testing.assert_allclose(matrix_of(on_cpu, program, x, y), FUNCTIONS[name](x, *[y] * len(others)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "answer"), [("common_bits", 2), ("byte_dot", 7 * 13)])

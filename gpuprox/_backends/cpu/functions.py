@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
@@ -17,6 +18,7 @@ from gpuprox._compiler.ops import C_FUNCTIONS, OPS, Kind, UnsupportedOperationEr
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
 _LARGEST_REDUCED_ANGLE = 1e5
+_OTHER_C_NAMES = {"hypotf": "_hypotf"} if sys.platform == "win32" else {}
 
 
 def _limits(x: Value) -> Any:
@@ -121,6 +123,7 @@ def _library(name: str, *arguments: Value) -> Value:
     """The C library's function, lane by lane."""
     first = arguments[0]
     result, symbol = Variable(first), name + "f" * (first.kind == "float")
+    symbol = _OTHER_C_NAMES.get(symbol, symbol)
     for lane in first.code.range(0, first.lanes):
         value = first.code.call(symbol, first.kind, 0, *(argument[lane] for argument in arguments))
         result.set(result.get().with_lane(lane, value))

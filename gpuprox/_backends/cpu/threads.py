@@ -10,6 +10,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
+from gpuprox._inputs.forking import register_at_fork
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.process import usable_cores
 
@@ -21,7 +22,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(32, os.cpu_count() or 1), "gpuprox")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+register_at_fork(after_in_child=_pool.cache_clear)
 
 
 # The most threads for work that is given no limits of its own, or that already runs side by side.
