@@ -1,5 +1,7 @@
 """Each shortcut changes no result, and is really taken on the input that it is for."""
 
+import os
+
 import numpy as np
 import pytest
 from references import close
@@ -10,6 +12,7 @@ from test_neighbors import by_sorting, same, within
 
 import gpuprox as gp
 from gpuprox._backends.cpu import sparse as sparse_kernels
+from gpuprox._backends.cpu import target
 from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._numerics import bits
 from gpuprox._pairwise import screening
@@ -38,7 +41,9 @@ def awkward(rng, kind, n, width):
 @pytest.fixture
 def screened(monkeypatch, spy):
     """The rounds of screening, which is turned on even where the processor would gain nothing by it."""
-    monkeypatch.setattr(Cpu, "tuning", Cpu().tuning._replace(screened_widths=range(12, 4096), trees=None))
+    usual = Cpu.tuning.fget
+    changed = property(lambda cpu: usual(cpu)._replace(screened_widths=range(12, 4096), trees=None))
+    monkeypatch.setattr(Cpu, "tuning", changed)
     return spy(screening.Screening, "_survivors")
 
 
@@ -78,10 +83,25 @@ def test_screening_prunes_self_joins_and_single_queries(screened, rng):
 
 
 def test_screening_at_each_vector_width(on_cpu, screened, real, rng):
-    """The narrower targets have no instruction for products of bytes."""
+    """Each multiplies bytes in its own way."""
     x, y = (rng.normal(size=(n, 21)).astype(real) for n in (60, 9000))
     same(on_cpu.knn(x, y, k=3), by_sorting(on_cpu.cdist(x, y), 3))
     assert 0 < max(surviving_shares(screened)) < 0.03
+
+
+@pytest.mark.parametrize("name", ["euclidean", "dot"])
+def test_screening_rows_whose_bytes_are_all_extreme(on_cpu, screened, name, rng):
+    """Their products would saturate 16 bits."""
+    x, y = (rng.choice(np.float32([-1, 1]), (n, 64)) for n in (60, 9000))
+    check_screened_searches(on_cpu, screened, x, y, name)
+    assert 0 < max(surviving_shares(screened)) < 0.03
+
+
+def test_avx2_and_arm_dot_products_turn_screening_on(on_cpu):
+    host = target.host()
+    assert (128 in Cpu().tuning.screened_widths) == (host.has("avx2") or host.has("dotprod"))
+    if os.environ.get("EXPECTED_CPU_FEATURE"):
+        assert host.has(os.environ["EXPECTED_CPU_FEATURE"])
 
 
 def test_sparse_rows_are_compared_on_their_shared_columns(on_cpu, real, rng, spy):

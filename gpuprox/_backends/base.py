@@ -57,6 +57,10 @@ class Tuning(NamedTuple):
     """Whether the host can read a value without waiting for a device."""
     screened_widths: range = range(0)
     """The widths for which screening by 8-bit copies speeds up a search."""
+    y_byte_offset: int = 0
+    """128 if "byte_dot" reads the bytes of y as unsigned, so that this must be added to them."""
+    max_x_byte: int = 127
+    """The largest size of a byte of x for which "byte_dot" is exact."""
     min_screened_terms: float = 0
     """The least work, as pairs times columns, for which it does."""
     max_unsampled_queries: int = 16
@@ -151,8 +155,6 @@ class Backend(Protocol):
     needs_gradients: bool = False
     skips_nan_pairs: bool = False
     """Whether its gradients leave out the pairs that are NaN, so that programs need not guard against missing rows."""
-    y_byte_offset: int = 0
-    """128 if "byte_dot" reads the bytes of y as unsigned, so that this must be added to them."""
 
     def __hash__(self) -> int:
         return id(self)

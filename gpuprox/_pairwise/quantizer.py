@@ -44,18 +44,18 @@ def centre_of(backend: Backend, rows: Array) -> Array:
 
 
 class Quantized:
-    """The traced copy of a row: (row − centre) · zoom is about scale · levels, where `levels` lie within ±127.
+    """The traced copy of a row: (row − centre) · zoom is about scale · levels, with `levels` within ±`largest_level`.
 
     The levels are exactly the sum of slice s / 256^s. For a row with NaN or infinity, they and all else are NaN.
     The centre is the job's column operand.
     """
 
-    def __init__(self, xp: Symbolic, zoom: Any, slice_count: int) -> None:
+    def __init__(self, xp: Symbolic, zoom: Any, slice_count: int, largest_level: int = LARGEST_LEVEL) -> None:
         self.xp = xp
         self.over = Over(xp)
         row = (Symbol(X) - leaf("column", 0)) * zoom
         steps_per_level = BASE ** (slice_count - 1)
-        self.scale = xp.maximum(self.over.max(abs(row)), _SMALLEST_SIZE) * (1 / LARGEST_LEVEL)
+        self.scale = xp.maximum(self.over.max(abs(row)), _SMALLEST_SIZE) * (1 / largest_level)
         unrounded = row * (steps_per_level / self.scale)
         steps = xp.round(unrounded)
         self.levels = steps * (1 / steps_per_level)

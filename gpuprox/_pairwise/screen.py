@@ -49,10 +49,10 @@ class Frame(NamedTuple):
 
 
 @cache
-def _quantizer(screen: type[Screen], dtype: str, is_y: bool, byte_offset: int) -> Program:
+def _quantizer(screen: type[Screen], dtype: str, is_y: bool, byte_offset: int, largest_level: int) -> Program:
     """A row's bytes, with the statistics (scale, norm, error). For x, the sum of the bytes comes last."""
     xp = Symbolic(dtype)
-    copy = Quantized(xp, leaf("scalar", "zoom"), slice_count=1)
+    copy = Quantized(xp, leaf("scalar", "zoom"), slice_count=1, largest_level=largest_level)
     levels = stored = copy.levels
     squared_norm = copy.scale**2 * copy.over.sum(levels**2)
     error = copy.error(squared_norm, _ROUNDING)
@@ -62,7 +62,7 @@ def _quantizer(screen: type[Screen], dtype: str, is_y: bool, byte_offset: int) -
     # A row that is too far out to square is given a norm with which it always survives. One with NaN never does.
     other_norm = xp.where(xp.isnan(copy.scale), math.nan, -math.inf)
     outputs = [
-        xp.where(abs(levels) <= LARGEST_LEVEL, stored, 0),
+        xp.where(abs(levels) <= largest_level, stored, 0),
         xp.where(is_usable, copy.scale, 0),
         xp.where(is_usable, screen.norm_stat(xp, squared_norm, error, is_y), other_norm),
         xp.where(is_usable, error, 0),
@@ -99,7 +99,7 @@ class Screen(ABC):
         stats = self.x.stats
         self.norms, self.errors = stats[:, _NORM : _ERROR + 1].T.astype(float)
         stats[:, _SCALE] *= self.product_factor
-        stats[:, _OFFSET] *= -backend.y_byte_offset * stats[:, _SCALE]  # undoes what was added to each byte of y
+        stats[:, _OFFSET] *= -backend.tuning.y_byte_offset * stats[:, _SCALE]  # undoes what was added to y's bytes
         if any(search.labels):
             self.x = with_stats(backend, self.x, job.x.stats.astype("float32"))
 
@@ -116,7 +116,9 @@ class Screen(ABC):
         """For each query, the excess beyond which a pair is surely farther. It may change the statistics of x."""
 
     def _copies(self, frame: Frame, rows: Rows, index: Array | None, is_y: bool) -> Rows:
-        program = _quantizer(type(self), dtype_name(rows.values), is_y, self.backend.y_byte_offset)
+        tuning = self.backend.tuning
+        largest_level = LARGEST_LEVEL if is_y else tuning.max_x_byte
+        program = _quantizer(type(self), dtype_name(rows.values), is_y, tuning.y_byte_offset, largest_level)
         scalars = {"zoom": frame.zoom, "margin": self.margin}
         job = Job(program, rows, rows, frame.centre, scalars, self.search.job.limits.unreported, x_index=index)
         words, stats = self.backend.map_to_bytes(job)

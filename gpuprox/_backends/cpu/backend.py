@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, TreeTuning, Tuning
 from gpuprox._backends.cpu import folds, functions, reductions, sorting, target, threads, tree_launch
+from gpuprox._backends.cpu.byte_products import ByteProducts, byte_products
 from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import MAX_PANEL_WIDTH, Launch
 from gpuprox._backends.cpu.sparse import SparseLaunch
@@ -42,7 +43,7 @@ _RESULTS_PER_THREAD = 4  # that `map` holds at a time
 
 
 @cache
-def _tuning(has_byte_dot: bool) -> Tuning:
+def _tuning(products: ByteProducts) -> Tuning:
     return HOST_TUNING._replace(
         min_guessed_k=24,
         trees=TreeTuning(
@@ -56,8 +57,10 @@ def _tuning(has_byte_dot: bool) -> Tuning:
             pair_cost=4,
         ),
         reads_values_freely=True,
+        y_byte_offset=products.y_byte_offset,
+        max_x_byte=products.max_x_byte,
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
-        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
+        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if products.is_fast else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_kernel_projection_axes=32,
         ranks_by_table=True,
@@ -79,8 +82,6 @@ def _run_loop(loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any
 
 
 class Cpu(Backend):
-    y_byte_offset = 128
-
     def __init__(self) -> None:
         self.xp = np
         self.device = "cpu"
@@ -89,7 +90,7 @@ class Cpu(Backend):
 
     @property
     def tuning(self) -> Tuning:
-        return _tuning(target.host().has_byte_dot)
+        return _tuning(byte_products(target.host()))
 
     def supports(self, op: str) -> bool:
         return functions.can_lower(op)

@@ -34,7 +34,7 @@ class KernelBuilder:
         self.compute_type = LLVM_TYPES[program.compute_dtype]
         self.storage_type = LLVM_TYPES[program.storage_dtype]
         self.lanes = vector_lanes(program, target.vector_bytes)
-        self.code = Code(["i64", "i64"], len(Scratch._fields), has_byte_dot=target.has_byte_dot)
+        self.code = Code(["i64", "i64"], len(Scratch._fields))
         job, step = self.code.pointers
         self.job = JobArguments(*(job[k] for k in range(len(JobArguments._fields))))
         self.step = Step(*(step[k] for k in range(len(Step._fields))))
@@ -69,11 +69,12 @@ class KernelBuilder:
         for number in self.code.range(self.step.batch_start, self.step.batch_stop):
             x_batch, y_batch, operands_batch = (self.integers(job.batch_table)[3 * number + k] for k in range(3))
             columns = self.floats(job.column_operands) + operands_batch * job.column_operand_count * job.width
+            operands = Operands(job.width, columns, self._scalars)
             yield Batch(
                 number,
                 self._rows(job.x, job.x_stats, job.x_stat_count, x_batch * job.x_count),
                 self._rows(job.y, job.y_stats, job.y_stat_count, y_batch * job.y_count),
-                self.layout_type(self.code, self.program, self.lanes, Operands(job.width, columns, self._scalars)),
+                self.layout_type(self.code, self.program, self.target, self.lanes, operands),
             )
 
     def pair_places(self, batch: Batch, i: Value, j: Value) -> dict[Node, Pointer]:

@@ -130,16 +130,6 @@ def _library(name: str, *arguments: Value) -> Value:
     return result.get()
 
 
-def add_byte_products(total: Value, signed: Value, unsigned: Value) -> Value:
-    """Add to each 32-bit lane the four products of its signed and its unsigned bytes."""
-    if total.code.has_byte_dot:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-        return total.code.call(name, "i32", total.lanes, total, unsigned, signed)
-    for shift in (0, 8, 16, 24):
-        total += ((signed << (24 - shift)) >> 24) * ((unsigned >> shift) & 255)
-    return total
-
-
 def _intrinsic(name: str) -> Callable[..., Value]:
     return lambda x, *others: x.call(name, *others)
 

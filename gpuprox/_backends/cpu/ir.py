@@ -213,8 +213,7 @@ class Variable:
 class Code:
     """Owns the text of one function, which takes some pointers and then some 64-bit integers."""
 
-    def __init__(self, pointers: Sequence[str], integers: int = 0, has_byte_dot: bool = False) -> None:
-        self.has_byte_dot = has_byte_dot  # whether the processor has an instruction for it
+    def __init__(self, pointers: Sequence[str], integers: int = 0) -> None:
         self.pointers = [Pointer(Value(self, "ptr", 0, f"%p{k}"), kind) for k, kind in enumerate(pointers)]
         self.integers = [Value(self, "i64", 0, f"%n{k}") for k in range(integers)]
         self.lines: list[str] = []

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, wraps
 from itertools import count
 from typing import Any, TypeVar
 
 import llvmlite
+import numpy as np
 from llvmlite import binding
 
 from gpuprox._backends.cpu import disk_cache
@@ -43,16 +45,23 @@ class Target:
     def registers(self) -> int:
         return 16 if self.has("sse2") and not self.has("avx512f") else 32
 
-    @cached_property
-    def has_byte_dot(self) -> bool:
-        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
+def _host_features() -> list[str]:
+    features = []
+    with suppress(RuntimeError):  # on some Arm systems LLVM knows only the processor's name
+        features += binding.get_host_cpu_features().flatten().split(",")
+    # LLVM does not look for Arm's dot-product instructions, but NumPy does.
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    if "ASIMDDP" in extensions.get("baseline", []) + extensions.get("found", []):
+        features.append("+dotprod")
+    return features
 
 
 @cache
 def host() -> Target:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    return Target(binding.get_host_cpu_name(), ",".join(_host_features()))
 
 
 def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
