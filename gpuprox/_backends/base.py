@@ -27,13 +27,15 @@ class TreeTuning(NamedTuple):
     leaf_rows: int
     subtree_rows: int
     """The rows that are ordered together, while they stay in the cache."""
-    min_ordered_queries: int
-    """The fewest queries that are put in the order of a tree of their own."""
+    min_ordered_rows: int
+    """The fewest on each side, for which queries are put in the order of a tree of their own."""
     min_terms: float
     """The least work of a scan for which even a tree that is already built is quicker."""
     build_terms: float
     """The terms that take as long as building any tree."""
     build_terms_per_row: float
+    reading_cost: float
+    """Of fetching a row of y in a scan, as a multiple of a pair. Few queries cannot share it."""
     entry_terms: float
     """Of each row that enters a query's list in a scan. A tree finds the nearest first, and so has few of these."""
     pair_cost: float
@@ -73,6 +75,8 @@ class Tuning(NamedTuple):
     """The fewest rows on each side for which they do."""
     max_kernel_product_width: int = 0
     """The longest dot product for which our kernel is quicker than the library's matrix product."""
+    max_cached_product_columns: int = 0
+    """The most columns whose products are quickest a block of rows at a time, on our threads and in the cache."""
     max_kernel_projection_axes: int = 0
     """The most axes for which a kernel that centres as it projects is quicker than centring and a matrix product."""
     fuses_elementwise: bool = False

@@ -15,10 +15,10 @@ from gpuprox._compiler.compose import Dtypes
 from gpuprox._compiler.reductions import Paired
 from gpuprox._inputs.arrays import is_sparse, library
 from gpuprox._inputs.door import Data
-from gpuprox._inputs.limits import Share
+from gpuprox._inputs.limits import Limits, Share
 from gpuprox._inputs.options import read_request
 from gpuprox._measures import inner
-from gpuprox._numerics.blocks import map_fitting_rows, summarize_rows
+from gpuprox._numerics.blocks import map_fitting_rows, row_blocks, summarize_rows
 from gpuprox._numerics.exact import difference, distant_origin
 from gpuprox._numerics.moments import column_moments
 from gpuprox._numerics.standardization import Standardization, nonzero_scale, standard_scores
@@ -27,7 +27,8 @@ from gpuprox._pairwise.comparison import Comparison
 from gpuprox._pairwise.matrices import MatrixCollector
 from gpuprox._ranges import Block, blocks_of
 from gpuprox._types import Array, Namespace, bool_as_uint8, widest_float
-from gpuprox.association._statistic import Plan, Statistic, memory_for_one_tile
+from gpuprox.association._shared_rows import t_test
+from gpuprox.association._statistic import AnalyticTest, Plan, Statistic, memory_for_one_tile
 from gpuprox.association._undefined import Requirements
 from gpuprox.association._variables import Columns, Setting, distinct, has_rows_to_omit, loaded_blocks
 from gpuprox.measure import Measure
@@ -157,7 +158,10 @@ def standardized_product(backend: Backend, x: Summarized, y: Summarized, result_
         left = standardized(x, block)
         return backend.column_products(left, left if y is x else standardized(y, block))
 
-    return _total(backend, map(product, blocks))
+    if max(x.values.shape[-1], y.values.shape[-1]) > backend.tuning.max_cached_product_columns:
+        return _total(backend, map(product, blocks))
+    cached_blocks = max(blocks, row_blocks(backend, x.values), row_blocks(backend, y.values), key=len)
+    return _total(backend, backend.map(product, cached_blocks, Limits()))
 
 
 def _finished(
@@ -314,6 +318,9 @@ class Linear(Statistic):
         if setting.omits_missing:
             return memory_for_one_tile(x, y, _OMIT_BYTES_PER_VALUE, _OMIT_BYTES_PER_PAIR)
         return memory_for_one_tile(x, y, _PRODUCT_BYTES_PER_VALUE, _PRODUCT_BYTES_PER_PAIR * _UNSHARED_OUTPUT)
+
+    def analytic_test(self, setting: Setting, x: Columns, y: Columns) -> AnalyticTest:
+        return t_test(self, setting, x, y)
 
     def plan(self, setting: Setting, x: Columns, y: Columns) -> Plan:
         omit = has_rows_to_omit(setting, x, y)

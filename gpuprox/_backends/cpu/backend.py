@@ -49,10 +49,11 @@ def _tuning(products: ByteProducts) -> Tuning:
         trees=TreeTuning(
             leaf_rows=FAN_OUT,
             subtree_rows=2**15,
-            min_ordered_queries=4096,
+            min_ordered_rows=2**14,  # a smaller tree stays in the cache, and fewer queries share few leaves
             min_terms=0,
             build_terms=5e7,
             build_terms_per_row=8000,
+            reading_cost=2.9,
             entry_terms=4000,
             pair_cost=4,
         ),
@@ -62,6 +63,7 @@ def _tuning(products: ByteProducts) -> Tuning:
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
         screened_widths=range(12, MAX_PANEL_WIDTH + 1) if products.is_fast else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
+        max_cached_product_columns=48,  # BLAS takes so narrow a product on one thread
         max_kernel_projection_axes=32,
         ranks_by_table=True,
         max_popcount_cells=600,
