@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 
 import gpuprox as gp
@@ -87,21 +88,36 @@ def test_a_damaged_file_is_replaced(damage, folder, compiles):
 
 
 def test_a_read_only_cache_is_still_read(folder, compiles, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError
 
     check_kernel(7)
     monkeypatch.setattr(os, "utime", refuse)  # permissions would not stop root
     monkeypatch.setattr(os, "open", refuse)
-    monkeypatch.setattr(os, "access", lambda *_: False)
     check_kernel(7)
     check_kernel(8)
     assert len(compiles) == 2 and len(list(folder.iterdir())) == 1
 
 
+def test_a_failed_write_leaves_nothing(folder, monkeypatch):
+    def refuse(*_):
+        raise PermissionError  # as Windows does while another process reads the file
+
+    monkeypatch.setattr(os, "replace", refuse)
+    check_kernel()
+    assert list(folder.iterdir()) == []
+
+
 def test_a_folder_that_cannot_be_made(folder):
     folder.write_text("a file")
     check_kernel()
+
+
+def test_the_default_folder_is_the_platform_s_own(tmp_path, monkeypatch):
+    monkeypatch.delenv("GPUPROX_CACHE_DIR")
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda name, **_: str(tmp_path / name))
+    check_kernel()
+    assert len(list((tmp_path / "gpuprox" / "kernels").iterdir())) == 1
 
 
 def test_an_empty_setting_turns_it_off(compiles, monkeypatch):
@@ -121,6 +137,23 @@ def test_code_that_another_user_could_have_written_is_not_run(folder, compiles, 
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     check_kernel()
     assert len(compiles) == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such owners and modes")
+def test_a_file_that_others_can_write_is_replaced(folder, compiles):
+    check_kernel()
+    (path,) = folder.iterdir()
+    path.chmod(0o666)
+    check_kernel()
+    assert len(compiles) == 2 and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="other systems go by owners and modes")
+def test_a_folder_outside_the_user_s_profile_is_not_used(folder, compiles, monkeypatch):
+    check_kernel()
+    monkeypatch.setenv("USERPROFILE", str(folder.parent / "elsewhere"))
+    check_kernel()
+    assert len(compiles) == 2
 
 
 def test_the_least_recently_used_are_evicted(folder, compiles, monkeypatch):

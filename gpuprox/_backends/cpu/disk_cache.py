@@ -8,9 +8,9 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -38,18 +38,24 @@ def load_or_compile(key: str, compile_it: Callable[[], bytes]) -> bytes:
 
 def _folder() -> Path | None:
     """None if the cache is turned off, cannot be made, or could hold code that another user wrote."""
-    parent = os.environ.get("GPUPROX_CACHE_DIR", platformdirs.user_cache_dir("gpuprox", appauthor=False))
-    if not parent:
-        return None
-    folder = Path(parent, "kernels")
-    try:
+    with suppress(OSError, RuntimeError):  # the second if the user has no home
+        parent = os.environ.get("GPUPROX_CACHE_DIR")
+        if parent is None:
+            parent = platformdirs.user_cache_dir("gpuprox", appauthor=False)
+        if not parent:
+            return None
+        folder = Path(parent, "kernels").expanduser()
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return None
-    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & _WRITABLE_BY_OTHERS):
-        return None
-    return folder
+        if _is_private(folder, folder.stat()):
+            return folder
+    return None
+
+
+def _is_private(path: Path, status: os.stat_result) -> bool:
+    """Whether only this user can write there."""
+    if sys.platform == "win32":  # it has no such owners and modes, but it keeps other users out of a profile
+        return path.resolve().is_relative_to(Path.home().resolve())
+    return status.st_uid == os.geteuid() and not status.st_mode & _WRITABLE_BY_OTHERS
 
 
 def _digest(path: Path, machine_code: bytes) -> bytes:
@@ -59,10 +65,12 @@ def _digest(path: Path, machine_code: bytes) -> bytes:
 
 def _read(path: Path) -> bytes | None:
     try:
-        content = path.read_bytes()
+        with open(path, "rb") as file:
+            if not _is_private(path, os.fstat(file.fileno())):  # the folder may not always have been private
+                return None
+            digest, machine_code = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
-    digest, machine_code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     if digest != _digest(path, machine_code):
         return None
     with suppress(OSError):
@@ -71,11 +79,15 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, machine_code: bytes) -> None:
-    """Renaming is atomic, so no other process sees half a file. One that is left unfinished is evicted in its turn."""
-    handle, unfinished = tempfile.mkstemp(_SUFFIX, "unfinished-", path.parent)
-    with open(handle, "wb") as file:
-        file.write(_digest(path, machine_code) + machine_code)
-    os.replace(unfinished, path)
+    """Renaming is atomic, so no other process sees half a file. One that a crash leaves is evicted in its turn."""
+    # Not by `tempfile`, which on Windows tries one name after another for hours in a folder that denies writing.
+    unfinished = path.with_stem(f"unfinished-{os.urandom(8).hex()}")
+    try:
+        with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
+            file.write(_digest(path, machine_code) + machine_code)
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _evict(folder: Path) -> None:
