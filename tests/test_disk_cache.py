@@ -10,7 +10,7 @@ import platformdirs
 import pytest
 
 import gpuprox as gp
-from gpuprox._backends.cpu import disk_cache, target
+from gpuprox._backends.cpu import compiled, disk_cache, target
 from gpuprox._backends.cpu.ir import Code
 
 
@@ -22,14 +22,14 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(spy):
-    return spy(target, "_object_code")
+    return spy(compiled, "_object_code")
 
 
 def check_kernel(number=7, processor=None):
     """Build a kernel that stores a number, as a new process would, and run it."""
-    code = Code(["i64"])
+    code = Code(processor or target.host(), ["i64"])
     code.pointers[0][0] = code.index(number)
-    kernel, out = target.Compiled(code, processor or target.host()), np.zeros(1, np.int64)
+    kernel, out = compiled.Compiled(code), np.zeros(1, np.int64)
     kernel.run(out.ctypes.data)
     assert out[0] == number
 
@@ -38,9 +38,9 @@ def test_a_second_process_compiles_nothing(folder):
     """These calls reach the functions that kernels share, which lie at other addresses in each process."""
     script = """
 import sys, numpy as np, gpuprox as gp
-from gpuprox._backends.cpu import target
+from gpuprox._backends.cpu import compiled
 if sys.argv[1] == "again":
-    target._object_code = None
+    compiled._object_code = None
 x = np.random.default_rng(0).random((20_000, 2), "float32")
 print(gp.cdist(x[:99], "cosine").sum(), gp.radius_neighbors(x, radius=0.004).indices[::99].sum())
 """
@@ -64,7 +64,7 @@ def test_the_key_holds_the_code_the_processor_and_the_compiler(folder, compiles,
     assert len(compiles) == 1
     check_kernel(8)
     check_kernel(processor=target.Target(target.host().cpu, "-aes"))
-    monkeypatch.setattr(target.binding, "llvm_version_info", (99, 0, 0))
+    monkeypatch.setattr(compiled.binding, "llvm_version_info", (99, 0, 0))
     check_kernel()
     assert len(compiles) == len(list(folder.iterdir())) == 4
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuprox._backends.cpu.arguments import JobArguments, Scratch, Step
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value
 from gpuprox._backends.cpu.lower import Layout, Operands, vector_lanes
 from gpuprox._backends.cpu.rows import DenseRows, Panel, SparseRows
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.cpu.transpose import transposer
 from gpuprox._compiler.graph import Node
 from gpuprox._compiler.program import Program
@@ -34,7 +35,7 @@ class KernelBuilder:
         self.compute_type = LLVM_TYPES[program.compute_dtype]
         self.storage_type = LLVM_TYPES[program.storage_dtype]
         self.lanes = vector_lanes(program, target.vector_bytes)
-        self.code = Code(["i64", "i64"], len(Scratch._fields))
+        self.code = Code(target, ["i64", "i64"], len(Scratch._fields))
         job, step = self.code.pointers
         self.job = JobArguments(*(job[k] for k in range(len(JobArguments._fields))))
         self.step = Step(*(step[k] for k in range(len(Step._fields))))
@@ -44,7 +45,7 @@ class KernelBuilder:
         self._scalars = Pointer((job + len(JobArguments._fields)).address, "double")
 
     def compile(self) -> Compiled:
-        return Compiled(self.code, self.target)
+        return Compiled(self.code)
 
     def floats(self, address: Value) -> Pointer:
         return self.code.pointer(address, self.compute_type)
@@ -74,7 +75,7 @@ class KernelBuilder:
                 number,
                 self._rows(job.x, job.x_stats, job.x_stat_count, x_batch * job.x_count),
                 self._rows(job.y, job.y_stats, job.y_stat_count, y_batch * job.y_count),
-                self.layout_type(self.code, self.program, self.target, self.lanes, operands),
+                self.layout_type(self.code, self.program, self.lanes, operands),
             )
 
     def pair_places(self, batch: Batch, i: Value, j: Value) -> dict[Node, Pointer]:

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from gpuprox._backends.cpu import target
+from gpuprox._backends.cpu.compiled import Compiled, compiled_once
 from gpuprox._backends.cpu.ir import LLVM_TYPES, Code, Variable
 from gpuprox._backends.cpu.sorting import NO_INDEX, Entries, Entry, for_each_pair, is_before, sort_rows
-from gpuprox._backends.cpu.target import Compiled, Target, compiled_once
+from gpuprox._backends.cpu.target import Target
 from gpuprox._compiler.reductions import Pairs
 from gpuprox._inputs.limits import Limits
 
@@ -40,12 +41,12 @@ class Heap(Entries):
 @compiled_once
 def _filler(float_type: str, target: Target) -> Compiled:
     """Offers a range of a list of pairs to their rows' heaps."""
-    code = Code([float_type, "i64", "i64", "i64", "i64", float_type], 2)
+    code = Code(target, [float_type, "i64", "i64", "i64", "i64", float_type], 2)
     distances, indices, starts, i, j, values = code.pointers
     for p in code.range(*code.integers):
         start, stop = starts[i[p]], starts[i[p] + 1]
         Heap(distances + start, indices + start, stop - start).offer((values[p], j[p]))
-    return Compiled(code, target)
+    return Compiled(code)
 
 
 class HeapTopK:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+from gpuprox._backends.cpu.target import Target
+
 LLVM_TYPES = {"float32": "float", "float64": "double", "int8": "i8", "int32": "i32", "int64": "i64"}
 BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i32": 32, "i64": 64}
 
@@ -213,7 +215,8 @@ class Variable:
 class Code:
     """Owns the text of one function, which takes some pointers and then some 64-bit integers."""
 
-    def __init__(self, pointers: Sequence[str], integers: int = 0) -> None:
+    def __init__(self, target: Target, pointers: Sequence[str], integers: int = 0) -> None:
+        self.target = target
         self.pointers = [Pointer(Value(self, "ptr", 0, f"%p{k}"), kind) for k, kind in enumerate(pointers)]
         self.integers = [Value(self, "i64", 0, f"%n{k}") for k in range(integers)]
         self.lines: list[str] = []

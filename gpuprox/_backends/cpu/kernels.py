@@ -9,11 +9,12 @@ from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 from gpuprox._backends.cpu.builder import KernelBuilder
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import LLVM_TYPES, Pointer, Value
 from gpuprox._backends.cpu.lower import Cell, ColumnsInLanes, Layout
 from gpuprox._backends.cpu.schedule import X_BLOCK_ROWS
 from gpuprox._backends.cpu.sinks import CondensedSink, MatrixSink, Sink
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._compiler.graph import Node, constant, loop_inputs, rows_read
 from gpuprox._compiler.program import Program
 

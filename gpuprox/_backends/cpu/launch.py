@@ -11,11 +11,11 @@ import numpy as np
 
 from gpuprox._backends.cpu import kernels, sums, target, threads
 from gpuprox._backends.cpu.arguments import AlignedSpace, JobArguments, Step, address, pack_job, pack_step
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.kernels import Tile
 from gpuprox._backends.cpu.lower import ColumnsInLanes, Layout
 from gpuprox._backends.cpu.schedule import MIN_STEP_WORK, X_BLOCK_ROWS, Split, split_list, split_pairs
 from gpuprox._backends.cpu.sinks import Sink
-from gpuprox._backends.cpu.target import Compiled
 from gpuprox._backends.job import NO_DIAGONAL, Job, Rows
 from gpuprox._inputs.limits import Share
 from gpuprox._types import Array, dtype_name

@@ -17,8 +17,8 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from gpuprox._backends.cpu import threads
 from gpuprox._backends.cpu.arguments import AlignedSpace, address
+from gpuprox._backends.cpu.compiled import compiled_once
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
-from gpuprox._backends.cpu.target import compiled_once
 from gpuprox._compiler import loops
 from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.limits import Limits, Share

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from gpuprox._backends.cpu.byte_products import byte_products
 from gpuprox._backends.cpu.functions import apply
 from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value, Variable
-from gpuprox._backends.cpu.target import Target
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.ops import IDENTITIES
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, UNCOMPENSATED, Program
@@ -48,7 +47,6 @@ class Total:
     def __init__(self, reduction: Node, layout: Layout) -> None:
         term = reduction.args[0]
         self.op = reduction.op
-        self.target = layout.target
         self.compute_type = layout.compute_type
         self.is_compensated = self.op == "sum" and reduction.value != UNCOMPENSATED
         # Magnitudes, NaN too, order as their bits do, and an integer maximum is one instruction.
@@ -71,7 +69,7 @@ class Total:
     def add(self, operands: Sequence[Value], mask: Value | None) -> None:
         total, a, b = self.running.get(), operands[0], operands[-1]
         if self.op == "byte_dot":
-            new = byte_products(self.target).add(total, a, b)
+            new = byte_products(total.code.target).add(total, a, b)
         elif self.op == "common_bits":
             new = total + (a & b).call("ctpop")
         elif self.fuses_product:
@@ -107,10 +105,9 @@ class Layout:
     is_sparse = False
     has_one_pair = False  # in a cell
 
-    def __init__(self, code: Code, program: Program, target: Target, lanes: int, operands: Operands) -> None:
+    def __init__(self, code: Code, program: Program, lanes: int, operands: Operands) -> None:
         self.code = code
         self.program = program
-        self.target = target
         self.lanes = lanes
         self.pairs_per_cell = 1 if self.has_one_pair else lanes
         self.operands = operands

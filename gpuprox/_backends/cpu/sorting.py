@@ -10,9 +10,10 @@ import numpy as np
 
 from gpuprox._backends.cpu import target, threads
 from gpuprox._backends.cpu.arguments import address
+from gpuprox._backends.cpu.compiled import Compiled, compiled_once
 from gpuprox._backends.cpu.ir import LLVM_TYPES, Code, Pointer, Value, Variable
 from gpuprox._backends.cpu.schedule import split_list
-from gpuprox._backends.cpu.target import Compiled, Target, compiled_once
+from gpuprox._backends.cpu.target import Target
 from gpuprox._compiler.reductions import Pairs
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import blocks_of
@@ -146,19 +147,19 @@ def _quicksort(entries: Entries) -> None:
 
 @compiled_once
 def _list_sorter(float_type: str, target: Target) -> Compiled:
-    code = Code([float_type, "i64"], 1)
+    code = Code(target, [float_type, "i64"], 1)
     distances, indices = code.pointers
     _quicksort(Entries(distances, indices, code.integers[0]))
-    return Compiled(code, target)
+    return Compiled(code)
 
 
 @compiled_once
 def _row_sorter(float_type: str, target: Target) -> Compiled:
-    code = Code([float_type, "i64", "i64"], 2)
+    code = Code(target, [float_type, "i64", "i64"], 2)
     distances, indices, starts = code.pointers
     for row in code.range(*code.integers):
         Entries(distances, indices, row).part(starts[row], starts[row + 1]).sort_with_empty_last(target)
-    return Compiled(code, target)
+    return Compiled(code)
 
 
 def sort_rows(distances: np.ndarray, indices: np.ndarray, starts: np.ndarray, limits: Limits) -> None:
@@ -174,13 +175,13 @@ def sort_rows(distances: np.ndarray, indices: np.ndarray, starts: np.ndarray, li
 @compiled_once
 def _grouper(float_type: str, target: Target) -> Compiled:
     """Moves a range of a list of pairs to the next free places of their rows."""
-    code = Code([float_type, "i64", "i64", "i64", "i64", float_type], 2)
+    code = Code(target, [float_type, "i64", "i64", "i64", "i64", float_type], 2)
     distances, indices, next_places, i, j, values = code.pointers
     for p in code.range(*code.integers):
         place = next_places[i[p]]
         distances[place], indices[place] = values[p], j[p]
         next_places[i[p]] = place + 1
-    return Compiled(code, target)
+    return Compiled(code)
 
 
 def sort_pairs(pairs: Pairs, row_count: int, limits: Limits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,7 +14,6 @@ from gpuprox._backends.cpu.kernels import AllPairs, Tile
 from gpuprox._backends.cpu.launch import Launch
 from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Total
 from gpuprox._backends.cpu.rows import SparseRow
-from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.job import Csr, Job, Rows
 from gpuprox._compiler.graph import Node, X
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
@@ -56,8 +55,8 @@ class MergeLayout(Layout):
     is_sparse = True
     has_one_pair = True
 
-    def __init__(self, code: Code, program: Program, target: Target, lanes: int, operands: Operands) -> None:
-        super().__init__(code, program, target, 1, operands)
+    def __init__(self, code: Code, program: Program, lanes: int, operands: Operands) -> None:
+        super().__init__(code, program, 1, operands)
 
     def column_loop(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[ColumnStep]:
         code, width = self.code, self.operands.width
@@ -156,7 +155,7 @@ class ScatteredPairs(AllPairs):
         result = Variable(layout.value(fast_path, cell))
         needs_fallback = layout.value(condition, cell)
         with code.when(needs_fallback.any(), rare=True):
-            merging = MergeLayout(code, self.kernel.program, layout.target, 1, layout.operands)
+            merging = MergeLayout(code, self.kernel.program, 1, layout.operands)
             for lane in code.true_lanes(needs_fallback & code.first_lanes(self.y_stop - j, self.pairs_per_cell)):
                 value = merging.value(slow_path, Cell(cell.x, self.batch.y.row(j + lane), {}))
                 result.set(result.get().with_lane(lane, value[0]))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import Value
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS, Tile
 from gpuprox._backends.cpu.lower import Cell, ColumnsInLanes, Total
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._compiler.graph import X, Y, node
 from gpuprox._compiler.program import PLAIN_SUM_TERMS, Program
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from gpuprox._backends.cpu import target, threads
 from gpuprox._backends.cpu.arguments import address
+from gpuprox._backends.cpu.compiled import Compiled, compiled_once
 from gpuprox._backends.cpu.ir import Code, Value, Variable
-from gpuprox._backends.cpu.target import Compiled, Target, compiled_once
+from gpuprox._backends.cpu.target import Target
 from gpuprox._inputs.limits import Limits
 from gpuprox._ranges import Block, blocks_of
 
@@ -34,7 +35,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
 def transposer(bits: int, target: Target) -> Compiled:
     """out[c, r] = source[index[r], c], for each r below `padded_rows`. The last row stands in for any past `rows`."""
     kind, lanes = f"i{bits}", 8 * target.vector_bytes // bits
-    code = Code([kind, "i64", kind], 5)
+    code = Code(target, [kind, "i64", kind], 5)
     source, index, out = code.pointers
     rows, padded_rows, columns, source_stride, out_stride = code.integers
     starts = code.array("i64", lanes)
@@ -68,7 +69,7 @@ def transposer(bits: int, target: Target) -> Compiled:
                 for k, vector in enumerate(_transposed(tile)):
                     with code.when(c + k < columns):
                         (out + ((c + k) * out_stride + r)).store(vector, row_mask)
-    return Compiled(code, target)
+    return Compiled(code)
 
 
 def is_worth_transposing(array: np.ndarray) -> bool:

@@ -8,12 +8,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import BITS, Code, Pointer, Value, Variable
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS
 from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Total
 from gpuprox._backends.cpu.rows import Panel, Row
 from gpuprox._backends.cpu.sorting import Entry, is_before
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.cpu.tree_sinks import QuerySink, SinkMaker, sink_maker
 from gpuprox._backends.tree import FAN_OUT
 from gpuprox._compiler.graph import Node, walk
@@ -51,8 +52,8 @@ class NearestPoints(NamedTuple):
 class UnrolledLayout(Layout):
     """For a width that is known when the kernel is written."""
 
-    def __init__(self, code: Code, program: Program, target: Target, operands: Operands, width: int) -> None:
-        super().__init__(code, program, target, FAN_OUT, operands)
+    def __init__(self, code: Code, program: Program, operands: Operands, width: int) -> None:
+        super().__init__(code, program, FAN_OUT, operands)
         self.width = width
 
     def column_loop(self, cells: Sequence[Cell], totals: Sequence[Total]) -> Iterator[ColumnStep]:
@@ -179,9 +180,9 @@ def _fetch_ahead(kernel: KernelBuilder, batch: Batch, place: Value) -> None:
 def _compiled(program: Program, sink_for: SinkMaker, width: int | None, target: Target) -> Compiled:
     kernel = KernelBuilder(program, Layout, target)
     for batch in kernel.batches():
-        layout = Layout(kernel.code, program, target, FAN_OUT, batch.layout.operands)
+        layout = Layout(kernel.code, program, FAN_OUT, batch.layout.operands)
         if width:
-            layout = UnrolledLayout(kernel.code, program, target, batch.layout.operands, width)
+            layout = UnrolledLayout(kernel.code, program, batch.layout.operands, width)
         for place in kernel.code.range(kernel.step.x_start, kernel.step.x_stop):
             _fetch_ahead(kernel, batch, place)
             i = kernel.integers(kernel.job.x_index)[place]
