@@ -110,6 +110,10 @@ def test_each_kind_of_list_at_each_vector_width(on_cpu, descents, k, real, rng):
     check_searches(on_cpu, descents, points(rng, "grid", 600, 3).astype(real), None, "cityblock", k=k)
 
 
+def test_powers_in_leaves_that_are_wider_than_the_vectors(on_cpu, descents, real, rng):
+    check_searches(on_cpu, descents, points(rng, "grid", 600, 3).astype(real), None, "minkowski", p=2.7)
+
+
 @pytest.mark.parametrize("count", [2, 15, 16, 17, 256, 257, 4097])
 def test_any_number_of_rows(descents, count, rng):
     check_searches(gp, descents, rng.random((9, 2)), rng.random((count, 2)), "euclidean", k=2)

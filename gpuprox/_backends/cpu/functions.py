@@ -58,7 +58,7 @@ def _join_exp(n: Value, f: Value) -> Value:
     """2^n·exp f for a whole n and a small f. Two steps reach both ends of the range, or one of AVX-512's."""
     limits = _limits(f)
     result = _series(f, lambda k: 1 / math.factorial(k), 0.35)
-    if f.lanes * limits.bits == 512:
+    if f.lanes * limits.bits == 512 and f.code.target.has("avx512f"):
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if f.kind == 'float' else 'pd'}.512"
         all_lanes, current_rounding = f"i{f.lanes} -1", "i32 4"
         return f.code.call(name, f.kind, f.lanes, result, n, result, all_lanes, current_rounding)
