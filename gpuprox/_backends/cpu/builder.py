@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuprox._backends.cpu.arguments import JobArguments, Scratch, Step
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value
 from gpuprox._backends.cpu.lower import Layout, Operands, vector_lanes
 from gpuprox._backends.cpu.rows import DenseRows, Panel, SparseRows
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.cpu.transpose import transposer
 from gpuprox._compiler.graph import Node
 from gpuprox._compiler.program import Program
@@ -34,7 +35,7 @@ class KernelBuilder:
         self.compute_type = LLVM_TYPES[program.compute_dtype]
         self.storage_type = LLVM_TYPES[program.storage_dtype]
         self.lanes = vector_lanes(program, target.vector_bytes)
-        self.code = Code(["i64", "i64"], len(Scratch._fields), has_byte_dot=target.has_byte_dot)
+        self.code = Code(target, ["i64", "i64"], len(Scratch._fields))
         job, step = self.code.pointers
         self.job = JobArguments(*(job[k] for k in range(len(JobArguments._fields))))
         self.step = Step(*(step[k] for k in range(len(Step._fields))))
@@ -44,7 +45,7 @@ class KernelBuilder:
         self._scalars = Pointer((job + len(JobArguments._fields)).address, "double")
 
     def compile(self) -> Compiled:
-        return Compiled(self.code, self.target)
+        return Compiled(self.code)
 
     def floats(self, address: Value) -> Pointer:
         return self.code.pointer(address, self.compute_type)
@@ -69,11 +70,12 @@ class KernelBuilder:
         for number in self.code.range(self.step.batch_start, self.step.batch_stop):
             x_batch, y_batch, operands_batch = (self.integers(job.batch_table)[3 * number + k] for k in range(3))
             columns = self.floats(job.column_operands) + operands_batch * job.column_operand_count * job.width
+            operands = Operands(job.width, columns, self._scalars)
             yield Batch(
                 number,
                 self._rows(job.x, job.x_stats, job.x_stat_count, x_batch * job.x_count),
                 self._rows(job.y, job.y_stats, job.y_stat_count, y_batch * job.y_count),
-                self.layout_type(self.code, self.program, self.lanes, Operands(job.width, columns, self._scalars)),
+                self.layout_type(self.code, self.program, self.lanes, operands),
             )
 
     def pair_places(self, batch: Batch, i: Value, j: Value) -> dict[Node, Pointer]:
@@ -108,9 +110,10 @@ class KernelBuilder:
         out_stride: Value | int,
     ) -> None:
         """Call `transposer`."""
-        function = self.integers(self.code.index(transposer(BITS[source.kind], self.target).address))
+        bits = BITS[source.kind]
+        address = transposer(bits, self.target).address
         sizes = map(self.code.index, (rows, padded_rows, columns, source_stride, out_stride))
-        self.code.call(function, "void", 0, source, index or "ptr null", out, *sizes)
+        self.code.call_compiled(f"transpose_{bits}", address, source, index or "ptr null", out, *sizes)
 
     def panel(self, rows: DenseRows, first_row: Value | int, size: int, vector: Value | int = 0) -> Panel:
         """One vector of the panel of `size` rows that starts at this row of the scratch space."""

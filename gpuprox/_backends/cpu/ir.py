@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+from gpuprox._backends.cpu.target import Target
+
 LLVM_TYPES = {"float32": "float", "float64": "double", "int8": "i8", "int32": "i32", "int64": "i64"}
 BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i32": 32, "i64": 64}
 
@@ -210,11 +212,12 @@ class Variable:
 class Code:
     """Owns the text of one function, which takes some pointers and then some 64-bit integers."""
 
-    def __init__(self, pointers: Sequence[str], integers: int = 0, has_byte_dot: bool = False) -> None:
-        self.has_byte_dot = has_byte_dot  # whether the processor has an instruction for it
+    def __init__(self, target: Target, pointers: Sequence[str], integers: int = 0) -> None:
+        self.target = target
         self.pointers = [Pointer(Value(self, "ptr", 0, f"%p{k}"), kind) for k, kind in enumerate(pointers)]
         self.integers = [Value(self, "i64", 0, f"%n{k}") for k in range(integers)]
         self.lines: list[str] = []
+        self.callees: dict[str, int] = {}  # the names and addresses of our own functions that this one calls
         self._stack: list[str] = []
         self._declared: dict[str, str] = {}
         self._numbers = count()
@@ -260,13 +263,16 @@ class Code:
     def pointer(self, address: Value, kind: str) -> Pointer:
         return Pointer(self.emit("ptr", 0, f"inttoptr {address} to ptr"), kind)
 
-    def call(self, function: str | Pointer, kind: str, lanes: int, *arguments: Any) -> Value:
+    def call(self, function: str, kind: str, lanes: int, *arguments: Any) -> Value:
         result = Value(self, kind, lanes, "").type
-        if isinstance(function, str):
-            types = (a.type if isinstance(a, Value) else str(a).split()[0] for a in arguments)
-            self._declared[function] = f"declare {result} @{function}({', '.join(types)})"
-        name = f"@{function}" if isinstance(function, str) else function.address.name
-        return self.emit(kind, lanes, f"call {result} {name}({', '.join(map(str, arguments))})")
+        types = (a.type if isinstance(a, Value) else str(a).split()[0] for a in arguments)
+        self._declared[function] = f"declare {result} @{function}({', '.join(types)})"
+        return self.emit(kind, lanes, f"call {result} @{function}({', '.join(map(str, arguments))})")
+
+    def call_compiled(self, name: str, address: int, *arguments: Any) -> None:
+        """Call another compiled function. Only the linker sees its address, so the text is the same in any process."""
+        self.callees[name] = address
+        self.call(name, "void", 0, *arguments)
 
     @contextmanager
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:

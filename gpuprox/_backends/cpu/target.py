@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, wraps
-from itertools import count
-from typing import Any, TypeVar
+from functools import cache, cached_property
 
+import numpy as np
 from llvmlite import binding
-
-from gpuprox._backends.cpu.ir import Code
-from gpuprox._inputs.forking import no_fork
-
-Made = TypeVar("Made")
-_library_numbers = count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,60 +30,20 @@ class Target:
     def registers(self) -> int:
         return 16 if self.has("sse2") and not self.has("avx512f") else 32
 
-    @cached_property
-    def has_byte_dot(self) -> bool:
-        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
+def _host_features() -> list[str]:
+    features = []
+    with suppress(RuntimeError):  # on some Arm systems LLVM knows only the processor's name
+        features += binding.get_host_cpu_features().flatten().split(",")
+    # LLVM does not look for Arm's dot-product instructions, but NumPy does.
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    if "ASIMDDP" in extensions.get("baseline", []) + extensions.get("found", []):
+        features.append("+dotprod")
+    return features
 
 
 @cache
 def host() -> Target:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return Target(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-
-
-def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
-    """Cache code that is called by address. If two threads compile it at once, both must get the copy that is kept."""
-    kept: dict[tuple[Any, ...], Made] = {}
-
-    @wraps(compile_it)
-    def cached(*key: Any) -> Made:
-        return kept[key] if key in kept else kept.setdefault(key, compile_it(*key))
-
-    return cached
-
-
-@cache
-def _machine(target: Target) -> Any:
-    triple = binding.Target.from_default_triple()
-    return triple.create_target_machine(target.cpu, target.features, opt=2, jit=True)
-
-
-@cache
-def _linker() -> Any:
-    return binding.create_lljit_compiler(suppress_errors=True)
-
-
-def _object_code(code: Code, machine: Any) -> bytes:
-    with binding.create_context() as context, binding.parse_assembly(str(code), context) as module:
-        module.triple = machine.triple
-        module.data_layout = str(machine.target_data)
-        # The loops are already vectorised and unrolled as they should be.
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        with binding.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
-            passes.run(module, builder)
-        return machine.emit_object(module)
-
-
-class Compiled:
-    """Owns the machine code of one function, and nothing of the compiler. Calling `run` releases the GIL."""
-
-    def __init__(self, code: Code, target: Target) -> None:
-        with no_fork:
-            library = binding.JITLibraryBuilder().add_object_img(_object_code(code, _machine(target)))
-            library = library.add_current_process().export_symbol("kernel")
-            self._owner = library.link(_linker(), f"kernel {next(_library_numbers)}")
-        self.address: int = self._owner["kernel"]
-        signature = [ctypes.c_void_p] * len(code.pointers) + [ctypes.c_int64] * len(code.integers)
-        self.run: Any = ctypes.CFUNCTYPE(None, *signature)(self.address)
+    return Target(binding.get_host_cpu_name(), ",".join(_host_features()))

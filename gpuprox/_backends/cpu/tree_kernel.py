@@ -8,12 +8,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
+from gpuprox._backends.cpu.compiled import Compiled
 from gpuprox._backends.cpu.ir import BITS, Code, Pointer, Value, Variable
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS
 from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Total
 from gpuprox._backends.cpu.rows import Panel, Row
 from gpuprox._backends.cpu.sorting import Entry, is_before
-from gpuprox._backends.cpu.target import Compiled, Target
+from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.cpu.tree_sinks import QuerySink, SinkMaker, sink_maker
 from gpuprox._backends.tree import FAN_OUT
 from gpuprox._compiler.graph import Node, walk
