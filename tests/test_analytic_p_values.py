@@ -12,6 +12,7 @@ from test_columns import peak_beyond_result
 
 import gpuprox as gp
 from gpuprox._numerics.tails import correlation_tail
+from gpuprox.association._orderings import TIE_SEED
 from gpuprox.association._pair_search import PairSearch
 
 PEERS = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau, "xi": stats.chatterjeexi}
@@ -27,7 +28,7 @@ def related(rng, n, width, strength=0.5, missing=0.0):
 
 def by_scipy(measure, x):
     """Every pair, by its columns. The rows are shuffled as xi shuffles its ties."""
-    x = x[np.argsort(np.random.RandomState(0).permutation(len(x)))]
+    x = x[np.argsort(np.random.RandomState(TIE_SEED).permutation(len(x)))]
     rows = []
     for i, j in (permutations if measure == "xi" else combinations)(range(x.shape[1]), 2):
         shared = ~np.isnan(x[:, i] + x[:, j])

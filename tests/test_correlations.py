@@ -9,6 +9,7 @@ from scipy import stats
 
 import gpuprox as gp
 from gpuprox.association import _listed
+from gpuprox.association._orderings import TIE_SEED
 
 
 def plain_distance_correlation(x, y):
@@ -30,7 +31,7 @@ every_method = pytest.mark.parametrize("method", PEERS)
 
 def by_peer(method, x, y=None):
     """SciPy's xi keeps ties in the order of their rows, so the rows are shuffled as ours are."""
-    rows = np.argsort(np.random.RandomState(0).permutation(len(x)))
+    rows = np.argsort(np.random.RandomState(TIE_SEED).permutation(len(x)))
 
     def one(a, b):
         shared = ~np.isnan(a + b)
@@ -181,6 +182,13 @@ def test_xi_ignores_that_a_table_is_sorted_by_y(rng):
     assert stats.chatterjeexi(x, y).statistic > 0.9
     assert abs(gp.correlation(x, y, "xi")) < 0.03
     assert gp.correlation(x, y, "xi") == gp.correlation(x, y, "xi")
+
+
+@pytest.mark.parametrize("seed", [0, 1, 42])
+def test_xi_ignores_that_a_sorted_table_was_shuffled_with_a_usual_seed(seed, rng):
+    ordered = pd.DataFrame({"x": rng.integers(0, 2, 5000), "y": np.sort(rng.random(5000))})
+    shuffled = ordered.sample(frac=1, random_state=seed)
+    assert abs(gp.correlation(shuffled.x, shuffled.y, "xi")) < 0.03
 
 
 @every_method

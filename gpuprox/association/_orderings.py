@@ -22,6 +22,8 @@ from gpuprox.association._variables import Columns, Setting, loaded_blocks
 ORDERING_BYTES_PER_VALUE = 16
 SORTING_BYTES_PER_VALUE = 72  # a sort's order, its inverse and the bounds of its runs
 _MAX_ROWS = 2**31 - 1
+# It must be a seed that nobody would choose. For rows that were shuffled with it, it would bring back their old order.
+TIE_SEED = 0x9E3779B9
 
 
 class Ordered(NamedTuple):
@@ -64,7 +66,7 @@ def _orderings_of(backend: Backend, rows: Array, tie_breaker: Callable[[], Array
 
 def _fixed_shuffle(setting: Setting, n: int) -> Array:
     """`RandomState` gives the same in every release of NumPy."""
-    return setting.indices(np.random.RandomState(0).permutation(n))
+    return setting.indices(np.random.RandomState(TIE_SEED).permutation(n))
 
 
 def _with_ties_broken(backend: Backend, order: Array, first: Array, priorities: Array) -> Array:
