@@ -1,4 +1,4 @@
-"""The table of measures comes from their declarations. Run this file to rewrite it."""
+"""The manual agrees with the code. Run this file to rewrite the table of measures from their declarations."""
 
 import re
 from pathlib import Path
@@ -30,6 +30,23 @@ def current_page():
 
 def test_the_table_is_current():
     assert HEADER in current_page() == PAGE.read_text("utf-8")
+
+
+def test_the_index_has_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", PAGE.with_name("index.md").read_text("utf-8")))
+    assert {*gp.__all__, *gp.features.__all__} - listed == set()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGE.parent.glob("*.md"), *PAGE.parents[1].glob("*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
 
 
 if __name__ == "__main__":
