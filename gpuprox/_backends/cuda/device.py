@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpuprox._backends.cpu import disk_cache
 from gpuprox._backends.cuda import interop
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array
@@ -19,12 +20,21 @@ MAX_LAUNCH_WORK = 2e12  # instructions: about a tenth of a second, so that Ctrl-
 _FREE_SHARE = 1 / 2  # of the free memory, which stands in for `memory` if that is not given and a workspace needs it
 
 
+def _machine_code(source: str) -> bytes:
+    """For the current GPU. `cupy.RawKernel` would flush float32 subnormals to zero."""
+
+    def compile_it() -> bytes:
+        return cupy.cuda.compiler.compile_using_nvrtc(source, COMPILER_OPTIONS, cache_in_memory=True)[0]
+
+    compiler = cupy.__version__, cupy.cuda.nvrtc.getVersion(), COMPILER_OPTIONS
+    return disk_cache.load_or_compile(f"{compiler} {cupy.cuda.Device().compute_capability}\n{source}", compile_it)
+
+
 @lru_cache(maxsize=512)
 def _compiled(source: str, number: int, shared_bytes: int) -> Any:
-    """For the current GPU, whose number this is. `cupy.RawKernel` would flush float32 subnormals to zero."""
-    binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILER_OPTIONS, cache_in_memory=True)
+    """For the current GPU, whose number this is."""
     module = cupy.cuda.Module()
-    module.load(binary)
+    module.load(_machine_code(source))
     kernel = module.get_function("kernel")
     if shared_bytes:
         driver = cupy.cuda.driver
