@@ -21,12 +21,13 @@ MIN_SINGULAR_RATIO = {"float32": 0.1, "float64": 1e-3}
 _MAX_DIRECT_SIDE = 800  # the shorter side, up to which a whole decomposition is as quick as iterating
 _MIN_SIDE_PER_COMPONENT = 10  # iterating pays only for a small share of the components
 _TALL_RATIO = 10  # from this many rows for each column, the covariance matrix is a rival to iterating
-_OVERSAMPLING = 10  # vectors beyond those wanted, which speed up convergence
-_STEPS_PER_RESTART = 10  # bounds the size of the Krylov basis
+_OVERSAMPLING = 2  # vectors beyond those wanted. More would save fewer steps than they cost
+_BASIS_STEPS, _SPARE_BASIS_VECTORS = 6, 120  # the Krylov basis is restarted when it holds that many steps and vectors
 _MAX_RESTARTS = 50
 _RESIDUAL_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}  # relative to the eigenvalue
 _RESIDUAL_FLOOR = 1e-4  # of the largest eigenvalue, whose rounding is in every residual
 _SHARE_SLACK = 1e-12  # so that rounding does not put a share of 1 out of reach
+_SAMPLED_ROWS = 128
 _QR_ROWS_PER_COLUMN = 8  # in a block, so that little of the work goes on the triangle that is carried along
 
 
@@ -69,6 +70,10 @@ def _descending_eigenpairs(xp: Namespace, symmetric: Array) -> tuple[Array, Arra
     return xp.clip(xp.flip(values, axis=0), min=0), xp.flip(vectors, axis=1)
 
 
+def _max_basis_size(k: int) -> int:
+    return _BASIS_STEPS * (k + _OVERSAMPLING) + _SPARE_BASIS_VECTORS
+
+
 def leading_eigenpairs(
     setting: Setting, multiply: Callable[[Array], Array], width: int, k: int, seed: int
 ) -> tuple[Array, Array]:
@@ -88,7 +93,7 @@ def leading_eigenpairs(
             allowed = tolerance * (values[:k] + _RESIDUAL_FLOOR * values[0])
             if basis.shape[1] == width or bool(xp.all(xp.linalg.vector_norm(residuals[:, :k], axis=0) <= allowed)):
                 return values[:k], vectors[:, :k]
-            if basis.shape[1] >= _STEPS_PER_RESTART * size:
+            if basis.shape[1] >= _max_basis_size(k):
                 break
             directions = residuals[:, : min(size, width - basis.shape[1])]
             for _ in range(2):  # one pass of Gram-Schmidt leaves too much rounding
@@ -146,16 +151,23 @@ class DenseSolver:
     def _precisions_to_try(self) -> tuple[str, ...]:
         if not self.setting.backend.can_read_values:  # no answer could be checked
             return ()
-        if self.setting.result_dtype == "float32" and self.goal.is_centred:
+        if self.setting.result_dtype == "float32" and (self.goal.is_centred or self._has_small_mean()):
             return "float32", "float64"
         return ("float64",)
+
+    def _has_small_mean(self) -> bool:
+        """Judged on a sample. A large mean makes the first singular value too large beside the others for float32."""
+        xp = self.xp
+        sample = xp.astype(self.rows[:: 1 + self.n // _SAMPLED_ROWS, :], self.setting.widest_float)
+        with np.errstate(all="ignore"):
+            squared_mean = xp.sum(xp.mean(sample, axis=0) ** 2)
+            return bool(squared_mean * MIN_SINGULAR_RATIO["float32"] ** 2 < xp.mean(xp.var(sample, axis=0)))
 
     def _quickest_method(self) -> Callable[[str], Spectrum]:
         k = self.goal.k
         if k is not None and min(self.n, self.width) > max(_MAX_DIRECT_SIDE, _MIN_SIDE_PER_COMPONENT * k):
-            basis_size = _STEPS_PER_RESTART * (k + _OVERSAMPLING)
             # Iterating costs about eight columns of the covariance matrix for each vector of the basis.
-            if self.n < _TALL_RATIO * self.width or 8 * basis_size < self.width:
+            if self.n < _TALL_RATIO * self.width or 8 * _max_basis_size(k) < self.width:
                 return self._by_iteration
         return self._by_covariance if self.n >= self.width else self._by_gram
 
