@@ -8,7 +8,8 @@ from test_neighbors import by_sorting, same, within
 import gpuprox as gp
 from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._backends.tree import bounds_between
-from gpuprox._pairwise import tree_search
+from gpuprox._compiler.reductions import PairCounter
+from gpuprox._pairwise import searches, tree_search
 
 KINDS = ["normal", "clustered", "sorted", "duplicates", "grid", "distant", "tiny", "huge", "wild"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*is NaN for rows")
@@ -191,6 +192,16 @@ def test_blocks_of_y_get_trees_that_keep_to_memory(descents, rng):
     same(gp.knn(rows, k=4, memory=60_000), by_sorting(matrix, 4, own=True))
     assert len(descents) == 4
     same(gp.radius_neighbors(rows[:300], rows, radius=1, memory=60_000), within(matrix[:300], matrix[:300] <= 1))
+
+
+def test_too_many_pairs_are_refused_before_they_are_all_counted(descents, monkeypatch, spy):
+    monkeypatch.setattr(searches, "UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(Cpu, "free_bytes", lambda _: 10**6)
+    checks = spy(PairCounter, "room_for")
+    with pytest.raises(MemoryError, match="tighten the threshold"):
+        gp.radius_neighbors(np.zeros((30_000, 2)), radius=1, threads=1)
+    assert len(descents) == 1
+    assert checks[-1].arguments[1] < 30_000**2 / 2
 
 
 def test_dask_blocks_get_trees(descents, rng):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from gpuprox._backends.cpu import threads
 from gpuprox._backends.cpu.arguments import AlignedSpace, Step, address
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS
-from gpuprox._backends.cpu.launch import Launch
+from gpuprox._backends.cpu.launch import Launch, RunStep
 from gpuprox._backends.cpu.schedule import MAX_STEP_WORK, step_work
 from gpuprox._backends.cpu.transpose import transposed_copy
 from gpuprox._backends.cpu.tree_kernel import descent_kernel
@@ -60,13 +61,13 @@ class TreeLaunch(Launch):
         self.kernel = descent_kernel(program, k, self.width, self.target)
         self.descent = descent
 
-    def descend(self, **fields: int) -> None:
+    def descend(self, perform: Callable[[RunStep, Step], None] | None = None, /, **fields: int) -> None:
         tree = self.descent.tree
         fields |= {"tree": address(tree.table), "tree_top": tree.top, "bounds": address(self.descent.max_values)}
         fields["queries_are_rows"] = self.descent.queries is tree.order
         even_share = step_work(self.n * _LEAST_QUERY_WORK, threads.thread_count(self.job.limits)) / _LEAST_QUERY_WORK
         step_queries = min(even_share, _WORST_CASE_STEPS * MAX_STEP_WORK / (self.m * self.pair_work))
-        self.run([[Step(0, 1, *queries, 0, self.m, **fields)] for queries in blocks_of(self.n, step_queries)])
+        self.run([[Step(0, 1, *queries, 0, self.m, **fields)] for queries in blocks_of(self.n, step_queries)], perform)
 
 
 def nearest(job: Job, reduction: NearestInTree) -> tuple[np.ndarray, np.ndarray]:
@@ -78,11 +79,25 @@ def nearest(job: Job, reduction: NearestInTree) -> tuple[np.ndarray, np.ndarray]
     return distances, indices
 
 
+def _pair_counts(job: Job, reduction: WithinInTree) -> np.ndarray:
+    """Of each query. Too many pairs are refused early, since counting them all could take hours."""
+    counts = np.zeros(job.x.count, np.int64)
+    so_far = 0  # threads may lose an update, which only delays a refusal
+
+    def count(run_step: RunStep, step: Step) -> None:
+        nonlocal so_far
+        run_step(step)
+        found = int(counts.take(reduction.descent.queries[step.x_start : step.x_stop]).sum())
+        so_far += found
+        reduction.counter.check(so_far)
+
+    TreeLaunch(job.unreported(), reduction.descent, None).descend(count, out_i=address(counts))
+    return counts
+
+
 def within(job: Job, reduction: WithinInTree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Counting first lets each query write its pairs straight to their place in the result."""
-    counts = np.zeros(job.x.count, np.int64)
-    TreeLaunch(job.unreported(), reduction.descent, None).descend(out_i=address(counts))
-    starts = np.cumulative_sum(counts, include_initial=True)
+    starts = np.cumulative_sum(_pair_counts(job, reduction), include_initial=True)
     reduction.counter.add(int(starts[-1]))
     distances, indices = np.empty(starts[-1], job.program.result_dtype), np.empty(starts[-1], np.int64)
     if starts[-1]:
