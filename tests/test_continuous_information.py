@@ -71,7 +71,7 @@ def test_against_scikit_learn(each, rng):
     assert (got == got.T).all()
 
 
-@pytest.mark.parametrize(("n", "k"), [(30, 1), (200, 2), (200, 25), (3000, 3)])
+@pytest.mark.parametrize(("n", "k"), [(30, 1), (200, 2), (200, 25), (400, 64), (400, 71), (3000, 3)])
 def test_any_number_of_neighbours(n, k, rng):
     x = mixed_table(rng, n)[:, 1:4]
     close(nats(x, neighbors=k), by_scikit_learn(x, k))

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._compiler.loops import ONE, ZERO, offset
+from gpuprox._compiler.loops import ONE, ZERO, choose, offset
 from gpuprox.association._ordering_loops import larger, smaller
 
 TOLERANCE = np.float64(2.0**-30)  # distances that differ by less than this share are equal, as 0.3 − 0.2 and 0.1 are
 FAR = np.float64(1e300)  # beyond every distance
 MAX_LEAF = 12  # points. Larger leaves mean more distances, and smaller ones more branches to mispredict
+MAX_SORTED_NEIGHBOURS = 64  # each distance passes along all of a sorted list, so a longer one is a heap
 MAX_STACK = 32  # nodes: one for each level
 HALF_BITS = 32  # of an integer that holds two ranks, or two counts
 LOW_HALF = np.int64(2**HALF_BITS - 1)
@@ -96,7 +97,7 @@ def distance_to_point(points: Any, p: Any, x: Any, y: Any) -> Any:
     return larger(abs(points[2 * p] - x), abs(points[2 * p + 1] - y))
 
 
-def scan_leaf(points: Any, leaf: Any, leaf_size: Any, x: Any, y: Any, k: Any, nearest: Any) -> None:
+def scan_into_list(points: Any, leaf: Any, leaf_size: Any, x: Any, y: Any, k: Any, nearest: Any) -> None:
     """Insert a leaf's distances into the sorted `nearest`, with no branch.
 
     Four of its places at a time stay in registers. What they pass on to the next four is kept just before it.
@@ -121,11 +122,37 @@ def scan_leaf(points: Any, leaf: Any, leaf_size: Any, x: Any, y: Any, k: Any, ne
         four[3] = d
 
 
+def replace_top(nearest: Any, k: Any, distance: Any) -> None:
+    """Of a max-heap of k + 1 distances. Node t is at place k − t, so that the greatest is last, as in a list."""
+    node = ZERO
+    child = ONE
+    while child <= k:
+        sibling = min(child + 1, k)
+        child = choose(nearest[k - sibling] > nearest[k - child], sibling, child)
+        if nearest[k - child] <= distance:
+            break
+        nearest[k - node] = nearest[k - child]
+        node = child
+        child = 2 * node + 1
+    nearest[k - node] = distance
+
+
+def scan_leaf(points: Any, leaf: Any, leaf_size: Any, x: Any, y: Any, k: Any, nearest: Any) -> None:
+    """Keep the k + 1 least distances in `nearest`, with the greatest of them at place k."""
+    if k < MAX_SORTED_NEIGHBOURS:
+        scan_into_list(points, leaf, leaf_size, x, y, k, nearest)
+    else:
+        for p in range(leaf * leaf_size, (leaf + 1) * leaf_size):
+            distance = distance_to_point(points, p, x, y)
+            if distance < nearest[k]:
+                replace_top(nearest, k, distance)
+
+
 def search(
     points: Any, boxes: Any, leaves: Any, leaf_size: Any, leaf: Any, x: Any, y: Any, k: Any,
     nearest: Any, stack: Any, visited: Any,
 ) -> Any:  # fmt: skip
-    """Fill `nearest` for a point of a leaf, from itself to its k-th neighbour.
+    """Fill `nearest` for a point of a leaf, which counts too, so that place k has its k-th neighbour's distance.
 
     Lists the leaves that were visited, among which are all that hold a point as near as that. Returns how many.
     """
