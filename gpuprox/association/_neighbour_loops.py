@@ -26,7 +26,6 @@ from gpuprox.association._ordering_loops import (
     ordering_at,
     restrict,
     room_for,
-    smaller,
     sorted_values,
 )
 from gpuprox.association._tree_loops import (
@@ -263,12 +262,12 @@ def mark_usable_rows(labels: Any, other: Any, n: Any, is_unusable: Any) -> Any:
     return total
 
 
-def radius_on_line(values: Any, size: Any, p: Any, k: Any) -> Any:
-    """The distance from one of some sorted values to its k-th neighbour: the least reach of a window of k + 1."""
-    radius = FAR
-    for start in range(max(p - k, ZERO), min(p + 1, size - k)):
-        radius = smaller(radius, larger(values[p] - values[start], values[start + k] - values[p]))
-    return radius
+def nearest_window(values: Any, size: Any, p: Any, k: Any, earlier_window: Any) -> Any:
+    """Where the k + 1 sorted values that are nearest to place p start, given that for any earlier place."""
+    window = earlier_window
+    while window + k + 1 < size and values[window + k + 1] - values[p] < values[p] - values[window]:
+        window += 1
+    return window
 
 
 def count_around(values: Any, size: Any, p: Any, inner: Any, outer: Any) -> Any:
@@ -301,11 +300,13 @@ def label_information(
         size = line_of(labels, n, END)[start] - start
         k = min(neighbors, size - 1)
         along_labels = size << HALF_BITS | size
+        window = ZERO
         for p in range(ZERO, size):
             if p % POINTS_PER_CHECK == 0 and stop[0] != 0:
                 return total
             if p == 0 or values[p] != values[p - 1]:  # equal points have one term
-                radius = radius_on_line(values, size, p, k)
+                window = nearest_window(values, size, p, k, window)
+                radius = larger(values[p] - values[window], values[window + k] - values[p])
                 inner = radius * (1 - TOLERANCE)
                 outer = radius * (1 + TOLERANCE)
                 along_x = count_along(x_values, x, n, values[p], inner, outer)
