@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from gpuprox._inputs.arrays import count_of, is_dask, number_of
+from gpuprox._inputs.arrays import count_of, is_array, is_dask, number_of
 from gpuprox._inputs.labels import read_labels
 from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
 from gpuprox._measures import CATALOGUE, find_measure
@@ -74,18 +74,23 @@ def similarities(call: Call) -> Array:
     return call.matrix(is_similarity=True)
 
 
+def _is_one_label(value: Any) -> bool:
+    """Such as a number, text, a date, or an array with no axes."""
+    return isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0 or not isinstance(value, Sized)
+
+
 def _label_codes(call: Call, labels: Any, argument: str) -> tuple[np.ndarray, ...] | None:
     """Those of the rows of x, and of y."""
     if labels is None:
         return None
-    is_pair = isinstance(labels, tuple | list) and len(labels) == 2 and not np.isscalar(labels[1])
+    is_pair = isinstance(labels, tuple | list) and len(labels) == 2 and not _is_one_label(labels[1])
     if call.is_self_join and not is_pair:
         return 2 * read_labels({argument: (labels, call.y)}).codes
     if not is_pair:
         raise TypeError(f"{argument} must be a pair (labels of X, labels of Y), got one {type(labels).__name__}")
     x_labels, y_labels = labels
-    if call.x.is_vector and np.isscalar(x_labels):
-        x_labels = [x_labels]
+    if call.x.is_vector and _is_one_label(x_labels):
+        x_labels = x_labels[None] if is_array(x_labels) else [x_labels]
     return read_labels({f"{argument}[0]": (x_labels, call.x), f"{argument}[1]": (y_labels, call.y)}).codes
 
 

@@ -135,6 +135,13 @@ def test_labels_as_users_hold_them():
     assert gp.knn(x, k=1, different=["a", "b"]).indices.tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize("kind", ["dates", "tensors"])
+def test_one_query_takes_one_label_of_any_kind(kind):
+    labels = pd.to_datetime(["2020", "2021", "2020"]) if kind == "dates" else require("torch").tensor([4, 5, 4])
+    assert gp.knn([0.0], [[1.0], [2], [9]], k=1, same=(labels[1], labels)).indices.tolist() == [1]
+    assert gp.knn([[0.0], [1]], k=1, different=[labels[0], labels[1]]).indices.tolist() == [[1], [0]]
+
+
 def test_more_labels_than_a_float_counts(monkeypatch, rng):
     monkeypatch.setattr(label_filters, "_DIGIT_BASE", 3)
     check_filtered(gp, rng, ("same", "different"), rng.random((90, 2)), None, "euclidean", levels=8)
