@@ -154,6 +154,12 @@ def test_pairs_make_a_table(rng):
     assert gp.top_pairs(frame[["a"]], measure="pearson", q=1).p.size == 0
 
 
+@pytest.mark.parametrize(("names", "q", "dtype"), [("abc", 1e-300, pl.String), ([7, 8, 9], 1, pl.Int64)])
+def test_names_are_not_objects_in_polars(names, q, dtype, rng):
+    found = gp.top_pairs(pd.DataFrame(rng.random((9, 3)), columns=list(names)), measure="pearson", q=q)
+    assert pl.DataFrame(found.pairs()).schema["first"] == dtype
+
+
 def test_bad_input(rng):
     x = rng.random((9, 3))
     with pytest.raises(TypeError, match=r"give k.*or q"):

@@ -59,7 +59,18 @@ class TopPairs(NamedTuple):
     @on_data_device
     def pairs(self) -> dict[str, np.ndarray]:
         """The fields that are not None, as NumPy columns for `pandas.DataFrame` or `polars.DataFrame`."""
-        return {name: to_host(column) for name, column in self._asdict().items() if column is not None}
+        return {name: _typed(to_host(column)) for name, column in self._asdict().items() if column is not None}
+
+
+def _typed(column: np.ndarray) -> np.ndarray:
+    """Names as text or integers, if they all are. Polars can neither sort nor join a column of objects."""
+    if column.dtype != object:
+        return column
+    if all(isinstance(name, str) for name in column):
+        return column.astype(str)
+    if all(isinstance(name, int) for name in column):
+        return np.array(column.tolist())
+    return column
 
 
 def _read_wanted(k: int | None, q: float | None) -> Wanted:
