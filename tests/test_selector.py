@@ -92,6 +92,13 @@ def test_weights_are_scikit_learns_information(engine, neighbors, rng):
         )
 
 
+def test_an_infinite_value_does_not_hide_a_column(engine, rng):
+    x = rng.normal(size=(60, 3))
+    y = x[:, 1].copy()
+    x[y.argmin(), 1] = -np.inf
+    assert engine.call(select, x, y, 1).tolist() == [1]
+
+
 def test_weights_in_bins(rng):
     x = rng.normal(size=(70, 3))
     answer = gp.mutual_information(x, x[:, 0] + x[:, 1], bins=4)

@@ -54,6 +54,11 @@ class Labelled:
         return difference(self.xp, self._extremes.high, self._extremes.low)[0, :]
 
     @cached_property
+    def has_infinity(self) -> Array:
+        """A mask of the columns."""
+        return (self.xp.isinf(self._extremes.low) | self.xp.isinf(self._extremes.high))[0, :]
+
+    @cached_property
     def is_identifier(self) -> Array:
         """A mask of columns that only number the rows: consecutive whole numbers, or text that never repeats."""
         has_right_range = to_host(self._ranges == self.n - 1).tolist()  # spares a look at each of the other columns

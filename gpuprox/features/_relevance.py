@@ -42,11 +42,14 @@ class Scorer:
             indicators = target[:, None] == xp.astype(data.backend.arange(class_count), target.dtype)
             self.y = Columns(xp.astype(indicators, xp.int8), range(class_count), "y")
 
+    @property
+    def _bin_count(self) -> int:
+        return self.bins or max(2, min(_MAX_BINS, math.isqrt(self.data.n // _MIN_ROWS_PER_CELL)))
+
     @cached_property
     def _binned(self) -> Columns:
         xp = self.data.xp
-        bins = self.bins or max(2, min(_MAX_BINS, math.isqrt(self.data.n // _MIN_ROWS_PER_CELL)))
-        codes = encode(self.data.setting, self.x, bins).values.mT
+        codes = encode(self.data.setting, self.x, self._bin_count).values.mT
         is_missing = codes < 0
         if bool(xp.any(is_missing)):
             codes = xp.where(is_missing, math.nan, xp.astype(codes, self.data.setting.widest_float))
@@ -61,8 +64,13 @@ class Scorer:
 
     def relevance(self) -> Array:
         """Each column's association with the target. That of an ID is 0."""
+        xp = self.data.xp
         strengths = self._strongest_association(self.statistic, self.x, self.y)
-        return self.data.xp.where(self.data.is_identifier, 0.0, strengths)
+        if self.is_information and self.bins is None and bool(xp.any(self.data.has_infinity)):
+            # An infinite value, such as the logarithm of 0, has no nearest neighbours. It does have a bin.
+            in_bins = self._strongest_association(MutualInformation(self._bin_count, 2, None), self.x, self.y)
+            strengths = xp.where(self.data.has_infinity, in_bins, strengths)
+        return xp.where(self.data.is_identifier, 0.0, strengths)
 
     def redundancy(self, k: int) -> Array:
         """Each column's association with column k, as a share of that column's with itself.
