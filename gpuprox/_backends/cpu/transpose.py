@@ -65,11 +65,11 @@ def transposer(bits: int, target: Target) -> Compiled:
                     (out + ((c + k) * out_stride + r)).store(vector)
             with code.when(~is_whole):
                 column_mask = code.first_lanes(columns - c, lanes)
-                row_mask = code.first_lanes(padded_rows - r, lanes)
-                tile = [(source + (starts[k] + c)).load(lanes, column_mask) for k in range(lanes)]
-                for k, vector in enumerate(_transposed(tile)):
-                    with code.when(c + k < columns):
-                        (out + ((c + k) * out_stride + r)).store(vector, row_mask)
+                tile = _transposed([(source + (starts[k] + c)).load(lanes, column_mask) for k in range(lanes)])
+                for row_mask in code.whole_or_masked(padded_rows - r, lanes):
+                    for k, vector in enumerate(tile):
+                        with code.when(c + k < columns):
+                            (out + ((c + k) * out_stride + r)).store(vector, row_mask)
     return Compiled(code)
 
 
