@@ -11,7 +11,6 @@ from gpuprox._backends.cpu.builder import KernelBuilder
 from gpuprox._backends.cpu.heaps import Heap
 from gpuprox._backends.cpu.ir import BITS, Value, Variable
 from gpuprox._backends.cpu.sorting import NO_INDEX, Entries, Entry, is_before
-from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.tree import FAN_OUT
 
 LAST_INDEX = 2**31 - 1  # a tree holds 32-bit indices, and any of them comes before this
@@ -46,18 +45,12 @@ def _each(entries: Entry, mask: Value) -> Iterator[Entry]:
         yield distances[lane], indices[lane]
 
 
-def _compressed(vector: Value, mask: Value, target: Target) -> Value:
-    """The lanes that are true, moved to the front. The others hold anything."""
+def _compressed(vector: Value, mask: Value) -> Value:
+    """The lanes that are true, moved to the front by AVX-512. The others hold anything."""
     code = vector.code
-    if not target.has("avx512f"):
-        source, front, count = Variable(vector).place, Variable(vector), Variable(code.index(0))
-        for lane in code.true_lanes(mask):
-            front.place[count.get()] = source[lane]
-            count.set(count.get() + 1)
-        return front.get()
     if BITS[vector.kind] == 64:  # as two halves, which each fit in one register
         bits = vector.view()
-        low, high = (_compressed(half.to("i32"), mask, target).to("i64") for half in (bits, bits >> 32))
+        low, high = (_compressed(half.to("i32"), mask).to("i64") for half in (bits, bits >> 32))
         return ((high << 32) | (low & (2**32 - 1))).view(vector.kind)
     return code.call(f"llvm.x86.avx512.mask.compress.{vector.suffix}", vector.kind, FAN_OUT, vector, vector, mask)
 
@@ -146,14 +139,27 @@ class AllWithin(QuerySink):
     def _listed(self) -> Entries:
         return _list_of(self.kernel, self.count_or_start[0], self.count.get())
 
+    def _append_at_once(self, entries: Entry, is_wanted: Value, added: Value) -> None:
+        listed, mask = self._listed(), self.kernel.code.first_lanes(added, FAN_OUT)
+        distances, indices = (_compressed(vector, is_wanted) for vector in entries)
+        (listed.distances + listed.size).store(distances, mask)
+        (listed.indices + listed.size).store(indices.to("i64"), mask)
+
+    def _append_each(self, entries: Entry, is_wanted: Value) -> None:
+        listed = self._listed()
+        place = Variable(listed.size)
+        for distance, index in _each(entries, is_wanted):
+            listed.set(place.get(), (distance, index.to("i64")))
+            place.set(place.get() + 1)
+
     def add(self, entries: Entry, is_wanted: Value) -> None:
-        code, listed = self.kernel.code, self._listed()
         added = is_wanted.bitmask().call("ctpop")
-        with code.when(~self.only_counts):
-            distances, indices = (_compressed(vector, is_wanted, self.kernel.target) for vector in entries)
-            (listed.distances + listed.size).store(distances, code.first_lanes(added, FAN_OUT))
-            (listed.indices + listed.size).store(indices.to("i64"), code.first_lanes(added, FAN_OUT))
-        self.count.set(listed.size + added)
+        with self.kernel.code.when(~self.only_counts):
+            if self.kernel.target.has("avx512f"):
+                self._append_at_once(entries, is_wanted, added)
+            else:
+                self._append_each(entries, is_wanted)
+        self.count.set(self.count.get() + added)
 
     def finish(self) -> None:
         with self.kernel.code.when(self.only_counts):
