@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 from gpuprox._types import Array
 from gpuprox.association._pair_search import PairSearch, Scores, Tested, Wanted
 from gpuprox.association._significance import q_values

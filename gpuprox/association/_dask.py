@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import is_dask, is_sparse
+from gpuprox._inputs.arrays import is_dask, is_sparse, to_host
 from gpuprox._inputs.conversion import as_array
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._messages import warn
@@ -26,7 +26,6 @@ from gpuprox._numerics.dask import (
 )
 from gpuprox._numerics.moments import Moments, column_moments
 from gpuprox._numerics.standardization import Standardization
-from gpuprox._results import to_host
 from gpuprox._types import Array, result_dtype
 from gpuprox.association._products import Summarized, from_products, standardized_product
 from gpuprox.association._undefined import constant_columns_message

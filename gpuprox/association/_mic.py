@@ -11,12 +11,12 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
+from gpuprox._inputs.arrays import to_host
 from gpuprox._inputs.limits import Share
 from gpuprox._inputs.options import NanPolicy, Resources
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.ranks import Sorted
 from gpuprox._ranges import blocks_of
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._call import ColumnCall
 from gpuprox.association._grids import MIN_POINTS, GridSearch, Parameters, search_sizes

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._inputs.arrays import count_of
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import count_of, to_host
 from gpuprox._types import Array, dtype_name
 from gpuprox.association._codes import has_fractions
 from gpuprox.association._entropies import MutualInformation

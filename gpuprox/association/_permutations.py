@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 from gpuprox._types import Array
 from gpuprox.association._pair_search import PairSearch, Scores, Strongest, Tested, Wanted
 from gpuprox.association._significance import Pools, Tally, p_value_on_shared_rows, q_values

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprox._inputs.arrays import to_host
 from gpuprox._inputs.limits import Share
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._ranges import blocks_of
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._statistic import Statistic
 from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks

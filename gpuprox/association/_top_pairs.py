@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, number_of
+from gpuprox._inputs.arrays import count_of, number_of, to_host
 from gpuprox._inputs.options import NanPolicy, Resources, refuse_others
 from gpuprox._messages import one_of
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._analytic import FormulaTest
 from gpuprox.association._call import ColumnCall

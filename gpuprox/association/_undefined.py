@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprox._inputs.arrays import to_host
 from gpuprox._messages import MAX_LISTED, listed, warn
 from gpuprox._numerics.missing import may_have_nan
 from gpuprox._numerics.moments import Extremes
 from gpuprox._ranges import blocks_of
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._variables import Columns, Setting, distinct, loaded_blocks
 
