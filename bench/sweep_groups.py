@@ -41,7 +41,7 @@ def searches(rng):
         return nearest.maximum(nearest.T).sum(axis=1).A1
 
     yield Case("a symmetric graph", lambda: gp.knn(y, k=6).to_sparse(True).sum(axis=1), {"scikit-learn": graph})
-    shops, homes = ([40, -90] + points(rng, "clustered", n, 2, "float64") for n in (3000, 150_000))
+    shops, homes = (points(rng, "clustered", n, 2, "float64") + np.array([40, -90]) for n in (3000, 150_000))
     theirs = {"cKDTree": lambda: spatial.cKDTree(unit_vectors(shops)).query(unit_vectors(homes), workers=-1)[1]}
     yield Case("great_circle, the nearest shop", lambda: gp.knn(homes, shops, "great_circle", k=1).indices, theirs)
 

@@ -163,12 +163,16 @@ class DenseSolver:
             squared_mean = xp.sum(xp.mean(sample, axis=0) ** 2)
             return bool(squared_mean * MIN_SINGULAR_RATIO["float32"] ** 2 < xp.mean(xp.var(sample, axis=0)))
 
-    def _quickest_method(self) -> Callable[[str], Spectrum]:
+    def _iterating_pays(self) -> bool:
         k = self.goal.k
-        if k is not None and min(self.n, self.width) > max(_MAX_DIRECT_SIDE, _MIN_SIDE_PER_COMPONENT * k):
-            # Iterating costs about eight columns of the covariance matrix for each vector of the basis.
-            if self.n < _TALL_RATIO * self.width or 8 * _max_basis_size(k) < self.width:
-                return self._by_iteration
+        if k is None or min(self.n, self.width) <= max(_MAX_DIRECT_SIDE, _MIN_SIDE_PER_COMPONENT * k):
+            return False
+        # It costs about eight columns of the covariance matrix for each vector of the basis.
+        return self.n < _TALL_RATIO * self.width or 8 * _max_basis_size(k) < self.width
+
+    def _quickest_method(self) -> Callable[[str], Spectrum]:
+        if self._iterating_pays():
+            return self._by_iteration
         return self._by_covariance if self.n >= self.width else self._by_gram
 
     def _summarize(self, precision: str, with_covariance: bool) -> None:
