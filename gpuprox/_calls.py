@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gpuprox._inputs.arrays import count_of, is_dask, number_of
+from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.labels import read_labels
 from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
-from gpuprox._measures import CATALOGUE, find_measure
+from gpuprox._measures import CATALOGUE, UNTRACED, find_measure, is_metric
 from gpuprox._measures.from_mean import distance_from_mean
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call, read_rows
@@ -35,12 +36,19 @@ def _cache_fitted_on(fitted: ReferenceCache, Y: Array, argument: str, options: M
 
 
 def cache_of(Y: Array, argument: str, metric: Any, options: Mapping[str, Any]) -> ReferenceCache:
-    """A reference for one call, which copies nothing. `metric` is a name, a `Measure` or a `Reference`."""
+    """A reference for one call, which copies nothing."""
     if not isinstance(metric, str | Measure) and hasattr(metric, "_cache"):
         if metric._cache.data.array.ndim > 2:
             raise ValueError("a Reference as the metric must have no batch axes: make one for each batch")
         return _cache_fitted_on(metric._cache, Y, argument, options)
-    request = read_request(find_measure(metric), options)
+    measure = find_measure(metric)
+    if measure is UNTRACED:
+        with no_fork:  # most programs never need the tracer
+            from gpuprox._measures.function import traced_request
+
+        data = read_rows(Y, argument, read_request(measure, {}))
+        return ReferenceCache(traced_request(metric, options, data.array), data, is_kept=False)
+    request = read_request(measure, options)
     return ReferenceCache(request, read_rows(Y, argument, request), is_kept=False)
 
 
@@ -53,7 +61,7 @@ def call_of(
     default_metric: str = "euclidean",
 ) -> Call:
     """The call of a function between rows. `Y` is by default `X`, and the metric may stand in its place."""
-    if isinstance(Y, str | Measure):
+    if is_metric(Y):
         if metric != default_metric:
             raise TypeError(f"the metric is given twice: as {Y!r} in the place of Y, and as {metric!r}")
         Y, metric = None, Y

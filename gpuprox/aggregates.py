@@ -8,10 +8,10 @@ from typing import Any, Literal, Unpack
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import call_of
 from gpuprox._inputs.options import Options
+from gpuprox._measures import is_metric
 from gpuprox._pairwise.aggregates import aggregated, silhouettes
 from gpuprox._pairwise.contributions import dense, like_the_input
 from gpuprox._types import Array
-from gpuprox.measure import Measure
 from gpuprox.reference import Metric
 
 
@@ -73,7 +73,7 @@ def contributions(X: Array, Y: Array, metric: Metric = "euclidean", **options: U
     array([[1.8, 3.2],
            [0. , 1. ]])
     """
-    if Y is None or isinstance(Y, str | Measure):
+    if Y is None or is_metric(Y):
         raise TypeError(f"Y must be an array or a table, got {Y!r}")
     call = call_of(dense(X), dense(Y), metric, options)
     return like_the_input(call.contributions(), [(X, call.x), (Y, call.y)])

@@ -91,6 +91,8 @@ class Measure:
     """The rows for which `prepare` gives NaN, in words."""
     needs_float64: bool = False
     """Whether `encode` gives rows that float32 would round too much, so that even a float32 result needs float64."""
+    needs_booleans: bool = False
+    """Whether it is a function that was traced on boolean rows, on which NumPy's `+` and `~` have another meaning."""
     column_names: tuple[frozenset[str], ...] = ()
     """For a measure that reads columns by position, the lower-case words by which each is found in a table."""
     reflexive: bool = False

@@ -9,9 +9,9 @@ from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import call_of, distances_from_mean, similarities
 from gpuprox._inputs.door import read_data
 from gpuprox._inputs.options import Options
+from gpuprox._measures import is_metric
 from gpuprox._numerics.condensed import to_condensed, to_square
 from gpuprox._types import Array
-from gpuprox.measure import Measure
 from gpuprox.reference import Metric
 
 
@@ -29,7 +29,8 @@ def cdist(
     Args:
         X: Rows, of shape (..., n, width). Leading axes are batches that broadcast, and a vector is one row.
         Y: The reference rows, on which a measure is fitted. By default `X`, and the metric may then stand here.
-        metric: A name from `measures()`, a `Measure`, or a `Reference`, whose measure, options and fit then apply.
+        metric: A name from `measures()`, a `Measure`, a function of two rows that is written with NumPy, or a
+            `Reference`, whose measure, options and fit then apply.
         out: An array in C order to write the result to. It may be memory-mapped.
         w: A weight for each column: a sequence, or a mapping in which unnamed columns weigh 1.
         nan_policy: "propagate", "omit" to compare each pair on the attributes that both have, or "raise".
@@ -39,7 +40,7 @@ def cdist(
         threads: How many to use on the CPU. By default, all.
         progress: Whether to show a bar.
         device: "cuda" streams host data through the GPU, and returns a host array.
-        **options: The measure's own, such as `p`, `V`, `VI`, `cov`, `kinds` or `alpha`.
+        **options: The measure's own, such as `p`, `V`, `VI`, `cov`, `kinds` or `alpha`. A function gets these, and `w`.
 
     >>> gp.cdist([[0, 0], [3, 4]], [[3, 0], [0, 4], [3, 4]])
     array([[3., 4., 5.],
@@ -84,7 +85,7 @@ def paired_distances(
     >>> gp.paired_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
     array([5., 1.])
     """
-    if Y is None or isinstance(Y, str | Measure):
+    if Y is None or is_metric(Y):
         raise TypeError(f"Y must be an array or a table, got {Y!r}")
     return call_of(X, Y, metric, options, out).paired()
 

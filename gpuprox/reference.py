@@ -135,4 +135,4 @@ class Reference:
         return minimum_spanning_tree(Call(self._cache, None, resources), min_samples)
 
 
-Metric: TypeAlias = str | Measure | Reference
+Metric: TypeAlias = str | Measure | Callable[..., Any] | Reference

@@ -142,7 +142,7 @@ class MeasurePrograms:
         """For a row, NaN if it could give a term that underflows, against any value but its own."""
         a, limits = Symbol(X), np.finfo(self.dtypes.compute)
         nearest_step = float(limits.eps) / 4
-        terms = self._terms(a * nearest_step, Symbol(ZERO))
+        terms = self._terms(a * nearest_step, Symbol(ZERO), self._over())
         size = self.keywords.get("w", 1) * sum(map(abs, terms))
         minus_smallest = self._over().max(self.xp.where(abs(a) > 0, -size, -np.inf))
         return self._program(self.xp.where(minus_smallest <= -float(limits.tiny), 0, np.nan))
@@ -243,13 +243,13 @@ class MeasurePrograms:
             values = [xp.where(over.width > 0, value, np.nan) for value in values]
         return values
 
-    def _terms(self, a: Any, b: Any) -> list[Any]:
-        terms = call_hook(self.measure.term, self.keywords, self.xp, a, b)
+    def _terms(self, a: Any, b: Any, over: Over) -> list[Any]:
+        terms = call_hook(self.measure.term, {**self.keywords, "over": over}, self.xp, a, b)
         return list(terms) if isinstance(terms, tuple | list) else [terms]
 
     def _totals(self, a: Any, b: Any, over: Over) -> list[Symbol]:
         measure = self.measure
-        terms = self._terms(a, b)
+        terms = self._terms(a, b, over)
         reductions = [measure.reduce] * len(terms) if isinstance(measure.reduce, str) else measure.reduce
         if len(reductions) != len(terms):
             raise TraceError(f"term gives {len(terms)} values but reduce names {len(reductions)}")

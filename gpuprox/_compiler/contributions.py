@@ -51,7 +51,7 @@ class _Contributions(MeasurePrograms):
         measure = self.measure
         mixes_columns = measure.encode and "product" in keywords_of(measure.encode)
         counts_columns = "gaps" in measure.accepts  # in a second term, which then only divides the first
-        return total_count == 1 + counts_columns and not mixes_columns
+        return total_count <= 1 + counts_columns and not mixes_columns
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,7 @@ class TraceError(TypeError):
     """A measure used something that a kernel cannot do."""
 
 
-def _refuse(operation: str, advice: str = "use elementwise functions of xp") -> NoReturn:
+def refuse(operation: str, advice: str = "use elementwise functions of xp") -> NoReturn:
     raise TraceError(f"cannot trace {operation}: {advice}")
 
 
@@ -45,7 +45,7 @@ def as_node(value: Any) -> Node:
         return capture(value)
     if isinstance(value, numbers.Real | np.bool_):
         return constant(float(value))
-    _refuse(f"an operand of type {type(value).__name__}", "use numbers, and w= for a value per attribute")
+    refuse(f"an operand of type {type(value).__name__}", "use numbers, and w= for a value per attribute")
 
 
 def number_node(value: Any) -> Node:
@@ -106,31 +106,30 @@ class Symbol:
             case (first, int(position)) if first is ... and position >= 0 and self._is_elementwise():
                 picked = {row: node(f"{row.op}_at", value=position) for row in (X, Y)}
                 return Symbol(substitute(self.node, picked))
-        _refuse(f"indexing by {key!r}", "only a[..., k] picks an attribute")
+        refuse(f"indexing by {key!r}", "only a[..., k] picks an attribute")
 
     def _is_elementwise(self) -> bool:
         reads_operands = any(n.op == "column" for n in walk([self.node], within_column_loop))
         return self.node.per_column and not reads_operands
 
     def __bool__(self) -> NoReturn:
-        _refuse("`if`, `and`, `or`, `max` or `min` on a value", "use xp.where, &, |, xp.maximum or xp.minimum")
+        refuse("`if`, `and`, `or`, `max` or `min` on a value", "use xp.where, &, |, xp.maximum or xp.minimum")
 
     def __float__(self) -> NoReturn:
-        _refuse("float() or a function of `math`")
+        refuse("float() or a function of `math`")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(f".{name}")
+        refuse(f".{name}")
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **options: Any) -> Symbol:
         if method != "__call__" or options:
-            _refuse(f"numpy.{function.__name__}.{method}")
-        name = {"absolute": "abs", "power": "pow"}.get(function.__name__, function.__name__.replace("arc", "a"))
-        return _function(name)(*args)
+            refuse(f"numpy.{function.__name__}.{method}")
+        return (function_of_ufunc(function.__name__) or refuse(f"numpy.{function.__name__}"))(*args)
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        _refuse(f"numpy.{function.__name__}")
+        refuse(f"numpy.{function.__name__}")
 
 
 def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -142,7 +141,7 @@ def _astype(x: Any, dtype: Any = None, **_: Any) -> Symbol:
     if dtype == "bool":
         return Symbol(as_boolean(as_node(x)))
     if dtype not in (None, "float"):
-        _refuse(f"a cast to {dtype}")
+        refuse(f"a cast to {dtype}")
     return Symbol(number_node(x))
 
 
@@ -166,10 +165,22 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 }
 
 
-def _function(name: str) -> Callable[..., Any]:
+_UFUNC_NAMES = {"absolute": "abs", "fabs": "abs", "power": "pow", "float_power": "pow", "rint": "round"}
+
+
+def _find(name: str) -> Callable[..., Any] | None:
     if name in OPS and OPS[name].kind is Kind.ELEMENTWISE:
         return partial(_apply, name)
-    return _DERIVED.get(name) or _refuse(f"xp.{name}", "a term is built from elementwise functions")
+    return _DERIVED.get(name)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    return _find(name) or refuse(f"xp.{name}", "a term is built from elementwise functions")
+
+
+def function_of_ufunc(name: str) -> Callable[..., Any] | None:
+    """The function of symbols for one of NumPy's ufuncs, some of which have other names in the standard."""
+    return _find(_UFUNC_NAMES.get(name, name.replace("arc", "a")))
 
 
 class Symbolic:

@@ -98,7 +98,7 @@ def refuse_others(options: Mapping[str, Any], allowed: Sequence[str], owner: str
             raise OptionError(f"{owner} takes no option {name!r}: {hint}its options are {', '.join(allowed)}")
 
 
-_GENERAL = ("nan_policy", "dtype", "device", *Resources.__annotations__)
+GENERAL_OPTIONS = ("nan_policy", "dtype", "device", *Resources.__annotations__)
 
 
 def read_request(measure: Measure, options: Mapping[str, Any]) -> Request:
@@ -141,7 +141,7 @@ def _parameter(value: Any, name: str) -> Any:
 
 
 def _read(measure: Measure, options: Mapping[str, Any]) -> Request:
-    refuse_others(options, (*measure.options, *_GENERAL), measure.name)
+    refuse_others(options, (*measure.options, *GENERAL_OPTIONS), measure.name)
     given = {name: value for name, value in options.items() if value is not None}
     parameters = {name: _parameter(given.get(name, default), name) for name, default in measure.parameters.items()}
     if measure.variant and not any(map(is_traced, parameters.values())):

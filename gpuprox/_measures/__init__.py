@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from gpuprox._measures import binary, counts, fitted, geographic, gower, inner, minkowski
@@ -16,6 +17,15 @@ CATALOGUE = {
 }
 _BY_NAME = CATALOGUE | {alias: measure for measure in CATALOGUE.values() for alias in measure.aliases}
 
+# Stands for any function until its rows have been read, since the trace needs their width.
+UNTRACED = Measure(
+    "a function",
+    term=lambda xp, a, b: 0,
+    grows=False,
+    accepts=frozenset({"sparse", "omit", "gaps"}),
+    bounds=(-math.inf, math.inf),
+)
+
 
 def measures() -> dict[str, Measure]:
     """The built-in measures by name, each with its `formula`, `bounds`, `axioms`, `invariances` and `options`.
@@ -28,15 +38,27 @@ def measures() -> dict[str, Measure]:
     return dict(CATALOGUE)
 
 
+def is_metric(value: Any) -> bool:
+    """Whether a value that stands in the place of Y is a metric rather than rows."""
+    return isinstance(value, str | Measure) or callable(value)
+
+
+def _measure_of_function(function: Any) -> Measure:
+    """SciPy's own functions cannot be traced, and stand for our measures of the same names."""
+    if getattr(function, "__module__", None) == "scipy.spatial.distance":
+        return _BY_NAME.get(function.__name__, UNTRACED)
+    return UNTRACED
+
+
 def find_measure(metric: Any) -> Measure:
     if isinstance(metric, Measure):
         return metric
     if hasattr(type(metric), "measure"):  # a Reference
         return metric.measure
+    if callable(metric):
+        return _measure_of_function(metric)
     if not isinstance(metric, str):
-        raise TypeError(
-            f"metric must be a name, a Reference or a gpuprox.Measure, got {metric!r}: declare a function as a Measure"
-        )
+        raise TypeError(f"metric must be a name, a function of two rows, a Measure or a Reference, got {metric!r}")
     if found := _BY_NAME.get(metric.lower()):
         return found
     hint = suggestion(metric.lower(), _BY_NAME)

@@ -65,6 +65,11 @@ def read_rows(value: Any, argument: str, request: Request, like: Data | None = N
             f"{argument} has text, categories or dates, but the reference has only numbers: "
             "give both as tables with the same columns"
         )
+    if measure.needs_booleans and dtype_name(data.array) != "bool":
+        raise TypeError(
+            f"the metric was traced on the reference's booleans, but {argument} holds {dtype_name(data.array)}: "
+            "convert both to booleans, or both to numbers"
+        )
     if like and measure.column_names:
         _check_column_order(data, like, measure.name)
     return data

@@ -125,7 +125,8 @@ class Fit:
         if measure.fit:
             with np.errstate(all="ignore"):
                 self.fitted = measure.fit(context, **self.request.fit_options)
-        operands = {name: self.fitted[name] for name in keywords_of(measure.term) if name in self.fitted}
+        wanted = self.fitted if "**" in keywords_of(measure.term) else keywords_of(measure.term)
+        operands = {name: self.fitted[name] for name in wanted if name in self.fitted}
         factors = [weights for weights in (given_weights, self.fitted.get("_weights")) if weights is not None]
         if factors:
             self.weights = math.prod(factors)
