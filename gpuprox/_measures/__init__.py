@@ -16,6 +16,22 @@ CATALOGUE = {
     if isinstance(measure, Measure)
 }
 _BY_NAME = CATALOGUE | {alias: measure for measure in CATALOGUE.values() for alias in measure.aliases}
+# SciPy's other spellings. They are accepted, but never listed or suggested.
+_SCIPY_SPELLINGS = {
+    "chebyshev": ("ch", "cheb", "cheby", "chebychev"),
+    "cityblock": ("c", "cb", "cblock"),
+    "correlation": ("co",),
+    "cosine": ("cos",),
+    "euclidean": ("e", "eu", "euclid"),
+    "hamming": ("h", "ha", "hamm"),
+    "jaccard": ("j", "ja", "jacc"),
+    "jensenshannon": ("js",),
+    "mahalanobis": ("mah", "mahal"),
+    "minkowski": ("m", "mi", "pnorm"),
+    "seuclidean": ("s", "se"),
+    "sqeuclidean": ("sqe", "sqeuclid"),
+}
+_BY_SPELLING = _BY_NAME | {word: CATALOGUE[name] for name, words in _SCIPY_SPELLINGS.items() for word in words}
 
 # Stands for any function until its rows have been read, since the trace needs their width.
 UNTRACED = Measure(
@@ -59,7 +75,7 @@ def find_measure(metric: Any) -> Measure:
         return _measure_of_function(metric)
     if not isinstance(metric, str):
         raise TypeError(f"metric must be a name, a function of two rows, a Measure or a Reference, got {metric!r}")
-    if found := _BY_NAME.get(metric.lower()):
+    if found := _BY_SPELLING.get(metric.lower()):
         return found
     hint = suggestion(metric.lower(), _BY_NAME)
     raise ValueError(f"unknown metric {metric!r}: {hint}gpuprox.measures() lists them all")

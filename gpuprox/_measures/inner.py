@@ -64,6 +64,7 @@ correlation = replace(
     accepts=frozenset({"w", "omit", "sparse"}),
     undefined="are constant",
     is_at_most_cosine=False,
+    aliases=("pearson",),
     formula="cosine of the rows less their means",
     invariances=frozenset({"scale", "shift", "common_scale", "common_shift"}),
 )
@@ -73,6 +74,7 @@ spearman = replace(
     name="spearman",
     encode=lambda xp, rows, *, ranks: ranks(rows),
     accepts=frozenset({"w"}),
+    aliases=(),
     formula="correlation of the ranks within each row",
 )
 
@@ -86,6 +88,7 @@ tanimoto = Measure(
     accepts=_WITH_BITS,
     is_at_most_cosine=True,
     falls_with_overlap=True,
+    aliases=("extended_jaccard",),
     formula="1 − a·b / (a·a + b·b − a·b)",
     bounds=(0, 4 / 3),
     axioms=SEMIMETRIC | {"identity"},

@@ -56,7 +56,15 @@ cityblock = Measure(
     invariances=_SHIFTS,
 )
 
-chebyshev = Measure("chebyshev", cityblock.term, "max", formula="max |a − b|", axioms=METRIC, invariances=_SHIFTS)
+chebyshev = Measure(
+    "chebyshev",
+    term=cityblock.term,
+    reduce="max",
+    aliases=("supremum", "linf"),
+    formula="max |a − b|",
+    axioms=METRIC,
+    invariances=_SHIFTS,
+)
 
 
 def _is_order(*, p: float) -> bool:
