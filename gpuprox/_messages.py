@@ -12,6 +12,8 @@ from typing import Any
 from gpuprox._types import Array, Namespace
 
 MAX_LISTED = 5  # things that a message names
+_MAX_TYPO_LETTERS = 2  # added or dropped
+_MIN_TYPO_LIKENESS = 0.81  # one wrong letter in five, as in "power" and "gower", is too many
 
 
 def listed(noun: str, names: Sequence[Any]) -> str:
@@ -21,7 +23,9 @@ def listed(noun: str, names: Sequence[Any]) -> str:
 
 
 def suggestion(got: str, known: Collection[str]) -> str:
-    nearest = get_close_matches(got, known, n=1, cutoff=0.5)
+    """The nearest known name, if `got` looks like a typo of it rather than the name of something else."""
+    of_like_length = [name for name in known if abs(len(name) - len(got)) <= _MAX_TYPO_LETTERS]
+    nearest = get_close_matches(got, of_like_length, n=1, cutoff=_MIN_TYPO_LIKENESS)
     return f"did you mean {nearest[0]!r}? " if nearest else ""
 
 
