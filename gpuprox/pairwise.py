@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Unpack
+from typing import Literal, Unpack
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import call_of, distances_from_mean, similarities
 from gpuprox._inputs.door import read_data
 from gpuprox._inputs.options import Options
 from gpuprox._measures import is_metric
+from gpuprox._messages import one_of
 from gpuprox._numerics.condensed import to_condensed, to_square
 from gpuprox._types import Array
 from gpuprox.reference import Metric
@@ -115,10 +116,14 @@ def blocks(
 
 
 @on_data_device
-def squareform(D: Array) -> Array:
+def squareform(D: Array, force: Literal["no", "tovector", "tomatrix"] = "no", checks: bool = True) -> Array:
     """Turn the result of `pdist` into a square matrix, or a symmetric matrix with a zero diagonal into that form.
 
     Input is a matrix if its last two axes are equal in length. Any other leading axes are batches.
+
+    Args:
+        force: "tovector" raises unless `D` is a square matrix, and "tomatrix" raises if it is one.
+        checks: If False, a matrix gives its upper triangle, whatever its other entries are.
 
     >>> gp.squareform([1, 2, 3])
     array([[0, 1, 2],
@@ -127,8 +132,13 @@ def squareform(D: Array) -> Array:
     >>> gp.squareform(_)
     array([1, 2, 3])
     """
+    direction = force.lower() if isinstance(force, str) else force
+    one_of("force", direction, ("no", "tovector", "tomatrix"))
     D = read_data(D, "D", vector="keep").array
     if D.ndim == 0:
         raise ValueError("D must be a condensed vector or a square matrix, got a single number")
     is_square = D.ndim > 1 and D.shape[-1] == D.shape[-2]
-    return to_condensed(D) if is_square else to_square(D)
+    if direction == ("tomatrix" if is_square else "tovector"):
+        wanted = "a condensed vector" if is_square else "a square matrix"
+        raise ValueError(f"D must be {wanted} for force={force!r}, got shape {tuple(D.shape)}")
+    return to_condensed(D, checks) if is_square else to_square(D)

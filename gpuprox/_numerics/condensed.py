@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from array_api_compat import array_namespace, is_writeable_array
 
@@ -17,8 +18,8 @@ from gpuprox._ranges import blocks_of
 from gpuprox._types import Array, Namespace, diagonal_of
 
 _BLOCK_ROWS = 256  # a block and its mirror image stay in the cache
-_NONZERO_DIAGONAL = "D must have a zero diagonal, since the condensed form has no place for it"
-_NOT_SYMMETRIC = "D must be symmetric: apply symmetrize first"
+_NONZERO_DIAGONAL = "D must have a zero diagonal, since the condensed form has none: pass checks=False to drop it"
+_NOT_SYMMETRIC = "D must be symmetric: apply symmetrize first, or pass checks=False to take its upper triangle"
 
 
 def condensed_offset(i: Array, n: int) -> Array:
@@ -69,11 +70,12 @@ def _condensed_entry(xp: Namespace, flat: Array, n: int, place: Array) -> Array:
     return xp.take_along_axis(flat, i * n + place - condensed_offset(i, n), axis=-1)
 
 
-def _gather_condensed(backend: Backend, D: Array, n: int) -> Array:
+def _gather_condensed(backend: Backend, D: Array, n: int, checks: bool) -> Array:
     xp = backend.xp
-    lost_on_diagonal, lost = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
-    if backend.is_true(xp.any(lost)):
-        raise ValueError(_NONZERO_DIAGONAL if xp.any(lost_on_diagonal) else _NOT_SYMMETRIC)
+    if checks:
+        lost_on_diagonal, lost = backend.column_sums(_is_lost, D, D.mT, Positions(n, axis=-2), Positions(n, axis=-1))
+        if backend.is_true(xp.any(lost)):
+            raise ValueError(_NONZERO_DIAGONAL if xp.any(lost_on_diagonal) else _NOT_SYMMETRIC)
     flat = Lookup(xp.reshape(D, (*D.shape[:-2], n * n)))
     return backend.elementwise(_condensed_entry, flat, n, Positions(math.comb(n, 2), axis=-1))
 
@@ -87,13 +89,13 @@ def _gather_square(backend: Backend, D: Array, n: int) -> Array:
     return backend.elementwise(_square_entry, Lookup(D[..., None, :]), n, Positions(n, axis=-2), Positions(n, axis=-1))
 
 
-def to_condensed(D: Array) -> Array:
+def to_condensed(D: Array, checks: bool = True) -> Array:
     xp, n = array_namespace(D), D.shape[-1]
-    if (condensed := _by_kernel(_gather_condensed, D, n)) is not None:
+    if (condensed := _by_kernel(partial(_gather_condensed, checks=checks), D, n)) is not None:
         return condensed
-    if not is_unreadable(D):
+    if checks and not is_unreadable(D):
         _check_nothing_is_lost(xp, D)
-    elif is_traced(D) and xp.isdtype(D.dtype, "real floating"):
+    elif checks and is_traced(D) and xp.isdtype(D.dtype, "real floating"):
         rows = xp.arange(n, device=device_of(D))
         _, is_lost = _is_lost(xp, D, D.mT, rows[:, None], rows)
         D = xp.where(xp.any(is_lost), math.nan, D)
