@@ -16,6 +16,10 @@ _MAX_TYPO_LETTERS = 2  # added or dropped
 _MIN_TYPO_LIKENESS = 0.81  # one wrong letter in five, as in "power" and "gower", is too many
 
 
+class DtypeError(TypeError, ValueError):
+    """Values of a kind that cannot be used. SciPy and scikit-learn raise `ValueError` for these."""
+
+
 def listed(noun: str, names: Sequence[Any]) -> str:
     """As in "rows 1, 4 and 7"."""
     shown = [repr(name) for name in names[:MAX_LISTED]] + ["others"] * (len(names) > MAX_LISTED)

@@ -15,6 +15,7 @@ from gpuprox._inputs.arrays import is_array, is_mapped, is_sparse, library
 from gpuprox._inputs.integers import LARGEST_EXACT_INTEGER
 from gpuprox._inputs.sharding import without_explicit_sharding
 from gpuprox._inputs.sparse import check_sparse_indices, from_pydata_sparse
+from gpuprox._messages import DtypeError
 from gpuprox._types import Array, dtype_name, result_dtype
 
 _NARROW_FLOATS = ("bfloat16", "float4_", "float6_", "float8_")  # extensions of NumPy, with little arithmetic
@@ -172,10 +173,10 @@ def require_real_numbers(array: Array, value: Any, argument: str) -> None:
     if library(array) == "torch" and "sparse" in str(getattr(array, "layout", "")):
         raise TypeError(f"{argument} is a sparse tensor: make it dense, or pass a SciPy or CuPy sparse matrix")
     if name.startswith("complex"):
-        raise TypeError(f"{argument} is complex, but measures take real numbers: pass its real part or its magnitude")
+        raise DtypeError(f"Complex data not supported: {argument} is complex, so pass its real part or its magnitude")
     if getattr(array.dtype, "names", None):
         raise TypeError(f"{argument} is a structured array: pass it as a table, such as pandas.DataFrame({argument})")
     if not array.ndim and not holds_numbers(array):
-        raise TypeError(f"{argument} must hold numbers, got {reprlib.repr(value)}: pass an array, a list or a table")
+        raise DtypeError(f"{argument} must hold numbers, got {reprlib.repr(value)}: pass an array, a list or a table")
     if not holds_numbers(array):
-        raise TypeError(f"{argument} must hold numbers, got {name} values: convert them, as with astype(float)")
+        raise DtypeError(f"{argument} must hold numbers, got {name} values: convert them, as with astype(float)")

@@ -12,7 +12,7 @@ from gpuprox._inputs.columns import GivenColumn
 from gpuprox._inputs.integers import exceeds_float64
 from gpuprox._inputs.matching import by_name_or_position
 from gpuprox._inputs.schema import Column
-from gpuprox._messages import warn
+from gpuprox._messages import DtypeError, warn
 
 _SECOND = np.timedelta64(1, "s")
 _UNSEEN_TEXT = -(2.0**52)  # in a column of numeric codes, the codes for text start here
@@ -138,11 +138,11 @@ def _quantities(column: GivenColumn, argument: str, takes_order: bool, alternati
         return _numbers(column, _describe(column, _inferred_kind(column)), argument)[0]
     subject = f"{argument} must hold numbers, got {column.holds} in column {column.name!r}"
     if column.holds == "complex numbers":
-        raise TypeError(f"{subject}: pass its real part or its magnitude")
+        raise DtypeError(f"{subject}: pass its real part or its magnitude")
     if misread := ambiguity.misread_text(column):
         then = ", and then to seconds" if misread.reads_as == "dates" and not takes_order else ""
-        raise TypeError(f"column {column.name!r} of {argument} {misread}: {misread.conversion}{then}")
-    raise TypeError(f"{subject}: drop or encode that column{alternative}")
+        raise DtypeError(f"column {column.name!r} of {argument} {misread}: {misread.conversion}{then}")
+    raise DtypeError(f"{subject}: drop or encode that column{alternative}")
 
 
 def _numeric_matrix(given: list[GivenColumn], argument: str, takes_order: bool, alternative: str) -> np.ndarray:

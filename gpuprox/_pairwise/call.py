@@ -12,6 +12,7 @@ from gpuprox._backends.dispatch import choose_route
 from gpuprox._inputs.arrays import is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others
+from gpuprox._messages import DtypeError
 from gpuprox._pairwise import matrices
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison
@@ -29,7 +30,7 @@ _NOT_A_MATRIX = "X must be a matrix of rows, got a vector: for one attribute, pa
 def _dtype_of_out(out: Array, requested: str | None) -> str:
     name = dtype_name(out)
     if name not in ([requested] if requested else ["float32", "float64"]) or is_sparse(out):
-        raise TypeError(f"out must be a dense array of {requested or 'float32 or float64'}, got {name}")
+        raise DtypeError(f"out must be a dense array of {requested or 'float32 or float64'}, got {name}")
     if library(out) == "jax":
         raise TypeError("out cannot be a JAX array, since those never change")
     if isinstance(out, np.ndarray) and not (out.flags.writeable and out.dtype.isnative):
