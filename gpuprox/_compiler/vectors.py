@@ -28,7 +28,7 @@ _BITWISE: dict[str, Callable[..., Any]] = {
     "invert": np.logical_not,
 }
 # What NumPy does if every operand is boolean. True + True is True.
-_ON_BOOLEANS = _BITWISE | {
+_ON_BOOLEANS: dict[str, Callable[..., Any]] = _BITWISE | {
     **dict.fromkeys(("add", "maximum", "fmax"), np.logical_or),
     **dict.fromkeys(("multiply", "minimum", "fmin"), np.logical_and),
     "absolute": np.copy,
@@ -198,7 +198,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         name = ufunc.__name__
-        if ufunc is not getattr(np, name, None):
+        if vars(np).get(name) != ufunc:
             refuse(f"the function {name}, which is not NumPy's", _SUPPORTED)
         if method != "__call__":
             return _call(f"{name}.{method}", *args, **options)
@@ -259,7 +259,7 @@ def _choose(condition: Any, if_true: Any, if_false: Any) -> Traced:
     return chosen
 
 
-_FUNCTIONS = FUNCTIONS | {"where": _choose, "copy": Traced.copy}
+_FUNCTIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {"where": _choose, "copy": Traced.copy}
 _signature = cache(inspect.signature)
 
 
