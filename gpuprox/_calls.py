@@ -14,6 +14,7 @@ from gpuprox._inputs.labels import read_labels
 from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
 from gpuprox._measures import CATALOGUE, UNTRACED, find_measure, is_metric
 from gpuprox._measures.from_mean import distance_from_mean
+from gpuprox._messages import DtypeError
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call, read_rows
 from gpuprox._pairwise.comparison import batch_shape_of
@@ -68,7 +69,7 @@ def call_of(
     if Y is None:
         return Call(cache_of(X, "X", metric, options), None, {}, out)
     if X is None:
-        raise TypeError("X must be an array or a table, got None")
+        raise DtypeError("X must be an array or a table, got None")
     if hasattr(type(Y), "_device_array"):
         raise TypeError("Y is a Reference: call its own method to compare with its rows, or pass it as metric=")
     return Call(cache_of(Y, "Y", metric, options), X, {}, out)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprox._inputs.conversion import is_number, missing_mask, numbers_from_objects
+from gpuprox._messages import DtypeError
 
 
 class GivenColumn(NamedTuple):
@@ -33,9 +34,9 @@ class GivenColumn(NamedTuple):
 
     def require_single_values(self, argument: str) -> None:
         if self.container:
-            raise TypeError(
-                f"column {self.name!r} of {argument} holds a {self.container} in each row, not a single value: "
-                "drop it or, if it holds vectors, pass that column alone"
+            raise DtypeError(
+                f"column {self.name!r} of {argument} holds a {self.container}, not a single value. Each value of this "
+                "argument must be a string, a date or a number: drop that column or, if it holds vectors, pass it alone"
             )
 
 

@@ -175,7 +175,7 @@ def require_real_numbers(array: Array, value: Any, argument: str) -> None:
     if name.startswith("complex"):
         raise DtypeError(f"Complex data not supported: {argument} is complex, so pass its real part or its magnitude")
     if getattr(array.dtype, "names", None):
-        raise TypeError(f"{argument} is a structured array: pass it as a table, such as pandas.DataFrame({argument})")
+        raise DtypeError(f"{argument} is a structured array: pass it as a table, such as pandas.DataFrame({argument})")
     if not array.ndim and not holds_numbers(array):
         raise DtypeError(f"{argument} must hold numbers, got {reprlib.repr(value)}: pass an array, a list or a table")
     if not holds_numbers(array):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import is_dask, is_sparse, library
+from gpuprox._inputs.arrays import is_array, is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others
 from gpuprox._messages import DtypeError
@@ -97,6 +97,8 @@ class Call:
         if X is not None:
             self.x = read_rows(X, "X", request, like=self.y)
         self.is_dask = is_dask(self.x.array) or is_dask(self.y.array)
+        if out is not None and not is_array(out):
+            raise DtypeError(f"out must be an array, got {type(out).__name__}")
         if self.is_dask and out is not None:
             raise TypeError("out does not apply to Dask arrays: store the lazy result")
 
