@@ -28,7 +28,7 @@ def customers(rng):
 def test_it_keeps_what_select_chooses(eager, rng):
     x = np.float32(rng.normal(size=(60, 4)))
     y = x[:, 3] + 0.7 * x[:, 1] > 0
-    got = eager.call(Selector(2, score="kendall").fit_transform, x, y)
+    got = eager.call(Selector(2, scoring="kendall").fit_transform, x, y)
     assert got.dtype == "float32" and (got == x[:, [3, 1]]).all()
 
 
@@ -54,7 +54,7 @@ def test_the_output_can_be_set(customers):
 def test_selection_inside_cross_validation_does_not_leak(rng):
     x, y = rng.normal(size=(60, 1500)), np.arange(60) % 2
     leaked = cross_val_score(LogisticRegression(), x[:, select(x, y, 12, score="correlation")], y).mean()
-    honest = cross_val_score(make_pipeline(Selector(12, score="correlation"), LogisticRegression()), x, y).mean()
+    honest = cross_val_score(make_pipeline(Selector(12, scoring="correlation"), LogisticRegression()), x, y).mean()
     assert leaked > 0.85 and honest < 0.7
 
 
@@ -76,7 +76,7 @@ def test_misuse(rng):
     with pytest.raises(ValueError, match="requires y"):
         Selector(1).fit(x)
     with pytest.raises(TypeError, match="neighbors and bins"):
-        Selector(1, score="xi", neighbors=3).fit(x, x[:, 0])
+        Selector(1, scoring="xi", neighbors=3).fit(x, x[:, 0])
     with pytest.raises(TypeError, match="bins is for"):
         attribute_weights(x, x[:, 0] > 0.5, bins=3)
 

@@ -57,10 +57,13 @@ def _from_backend(route: Route, value: Any) -> Any:
 
 
 def _shape_error(data: Data) -> ValueError:
+    """In the words that scikit-learn's estimator checks look for."""
     shape = tuple(data.array.shape[1:] if data.is_vector else data.array.shape)
+    if len(shape) == 2:
+        return ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     message = f"X must be a matrix with a row for each object, got shape {shape}"
     if data.is_vector:
-        message += ": for one attribute, pass X.reshape(-1, 1) for an array, or X.to_frame() for a series"
+        message += ". Reshape your data: for one attribute, pass X.reshape(-1, 1), or X.to_frame() for a series"
     return ValueError(message)
 
 

@@ -21,7 +21,8 @@ class Selector(Transformer):
     """Keep the `k` columns that `select` chooses, best first. In a pipeline, each fold then makes its own choice.
 
     A table gives a table of those columns, with their names and dtypes, and is matched by column name. Under
-    "embedded", `fit` fits a copy of `model`. The other parameters are those of `select`.
+    "embedded", `fit` fits a copy of `model`. The other parameters are those of `select`, whose `score` is
+    `scoring` here, since scikit-learn takes `score` for a method.
 
     Attributes:
         indices_: The places of the chosen columns.
@@ -41,7 +42,7 @@ class Selector(Transformer):
         self,
         k: int,
         method: Literal["filter", "wrapper", "exhaustive", "embedded"] = "filter",
-        score: str | Callable[[Array, Array], float] | None = None,
+        scoring: str | Callable[[Array, Array], float] | None = None,
         *,
         direction: Literal["forward", "backward"] = "forward",
         model: Any = None,
@@ -50,7 +51,7 @@ class Selector(Transformer):
     ) -> None:
         self.k = k
         self.method = method
-        self.score = score
+        self.scoring = scoring
         self.direction = direction
         self.model = model
         self.neighbors = neighbors
@@ -58,9 +59,12 @@ class Selector(Transformer):
 
     @on_data_device
     def fit(self, X: Array, y: Array | None = None) -> Self:
-        check_options(self.method, self.score, self.direction, self.model, self.neighbors, self.bins)
+        check_options(self.method, self.scoring, self.direction, self.model, self.neighbors, self.bins)
         data = self._read(X)
+        if data.array.shape[0] == 1:
+            raise ValueError("X must have several rows to choose columns by, got 1 sample")
         parameters = self.get_params(deep=False)
+        parameters["score"] = parameters.pop("scoring")
         if self.model is not None:
             parameters["model"] = copy.deepcopy(self.model)
             parameters["model"].fit(X, y)
