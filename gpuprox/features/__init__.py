@@ -1,8 +1,8 @@
 """Prepare attributes for measuring, on the device where they are."""
 
-from gpuprox.features._base import NotFittedError
 from gpuprox.features._construction import construct
 from gpuprox.features._discretization import Discretizer
+from gpuprox.features._not_fitted import NotFittedError
 from gpuprox.features._reduction import PCA, TruncatedSVD
 from gpuprox.features._scaling import RangeScaler, Standardizer
 from gpuprox.features._selection import select

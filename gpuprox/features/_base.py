@@ -22,15 +22,7 @@ from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array, bool_as_uint8, result_dtype
 from gpuprox.association._variables import Setting
-
-
-class NotFittedError(ValueError, AttributeError):
-    """A transformer was used before `fit`.
-
-    >>> gp.features.Standardizer().transform([[1]])
-    Traceback (most recent call last):
-    gpuprox.features._base.NotFittedError: this Standardizer is not fitted: call fit first
-    """
+from gpuprox.features._not_fitted import not_fitted_error
 
 
 def refuse_sparse(data: Data, function_name: str) -> None:
@@ -139,7 +131,7 @@ class Transformer:
 
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"this {type(self).__name__} is not fitted: call fit first")
+            raise not_fitted_error(f"this {type(self).__name__} is not fitted: call fit first")
 
     def _check_width(self, given: int, width: int) -> None:
         if given != width:
