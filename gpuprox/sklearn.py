@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -11,12 +11,14 @@ from gpuprox._inputs.conversion import as_numpy, holds_numbers
 from gpuprox._inputs.embeddings import embedding_matrix
 from gpuprox._inputs.encoding import takes_categories
 from gpuprox._measures import find_measure
-from gpuprox._messages import optional
+from gpuprox._messages import one_of, optional
 from gpuprox._types import Array
 from gpuprox.reference import Metric, Reference
 
 optional("sklearn", "sklearn")
 
+from scipy.sparse import csr_matrix  # noqa: E402
+from sklearn import get_config  # noqa: E402
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -25,9 +27,10 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     """Turn rows into the sparse graph of distances that an estimator takes with `metric="precomputed"`.
 
     Args:
-        n_neighbors: As in scikit-learn, a row has one more than this, since a fitted row finds itself.
+        n_neighbors: As in scikit-learn, a row of distances has one more than this, since a fitted row finds itself.
+        mode: "connectivity" stores 1 for each neighbour, in place of its distance.
         radius: If given, a row has every neighbour within it instead.
-        metric: A name, a `Measure` or a `Reference`.
+        metric: A name, a function of two rows, a `Measure` or a `Reference`.
         metric_params: Options of `gpuprox.cdist`, such as `{"p": 3}` or `{"device": "cuda"}`.
 
     >>> from sklearn.cluster import DBSCAN
@@ -41,11 +44,13 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self,
         n_neighbors: int = 5,
         *,
+        mode: Literal["distance", "connectivity"] = "distance",
         radius: float | None = None,
         metric: Metric = "euclidean",
         metric_params: dict[str, Any] | None = None,
     ) -> None:
         self.n_neighbors = n_neighbors
+        self.mode = mode
         self.radius = radius
         self.metric = metric
         self.metric_params = metric_params
@@ -76,6 +81,7 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     def fit(self, X: Array, y: Any = None) -> Self:
         count_of(self.n_neighbors, "n_neighbors")
+        one_of("mode", self.mode, ("distance", "connectivity"))
         if self.radius is not None:
             number_of(self.radius, "radius")
         rows = self._validated(X, reset=True)
@@ -83,9 +89,16 @@ class NeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self.n_samples_fit_ = self._n_features_out = np.shape(rows)[0]
         return self
 
-    def transform(self, X: Array) -> Any:
-        check_is_fitted(self)
-        rows = self._validated(X, reset=False)
+    def _graph(self, rows: Array) -> Any:
         if self.radius is not None:
             return self.reference_.radius_neighbors(rows, radius=self.radius).to_sparse()
-        return self.reference_.knn(rows, k=min(self.n_neighbors + 1, self.n_samples_fit_)).to_sparse()
+        k = self.n_neighbors + (self.mode == "distance")
+        return self.reference_.knn(rows, k=min(k, self.n_samples_fit_)).to_sparse()
+
+    def transform(self, X: Array) -> Any:
+        """The graph is a `csr_matrix`, or a `csr_array` if scikit-learn's `sparse_interface` asks for one."""
+        check_is_fitted(self)
+        graph = self._graph(self._validated(X, reset=False))
+        if self.mode == "connectivity":
+            graph.data.fill(1)
+        return graph if get_config().get("sparse_interface") == "sparray" else csr_matrix(graph)

@@ -1,24 +1,90 @@
 """The neighbour graph gives scikit-learn's estimators what their own search gives."""
 
+import pickle
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import make_blobs
+from sklearn.exceptions import NotFittedError
 from sklearn.manifold import TSNE
-from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor
+from sklearn.neighbors import (
+    KNeighborsClassifier,
+    KNeighborsTransformer,
+    LocalOutlierFactor,
+    RadiusNeighborsTransformer,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpuprox as gp
+from gpuprox import features
 from gpuprox.sklearn import NeighborsTransformer
 
 X, Y = make_blobs(150, 4, cluster_std=3, random_state=0)
 
 
-@parametrize_with_checks([NeighborsTransformer(), NeighborsTransformer(radius=1.0)])
+def manhattan(u, v):
+    return np.abs(u - v).sum()
+
+
+ESTIMATORS = [
+    NeighborsTransformer(),
+    NeighborsTransformer(radius=1.0),
+    NeighborsTransformer(mode="connectivity", metric=manhattan),
+    features.Discretizer(),
+    features.PCA(),
+    features.RangeScaler(),
+    features.Selector(1),
+    features.Standardizer(),
+    features.Standardizer(robust=True),
+    features.TruncatedSVD(1),
+]
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", ".* does not inherit from")  # so that scikit-learn stays optional
+    with_every_check = parametrize_with_checks(ESTIMATORS)
+
+
+@with_every_check
 def test_estimator_checks(estimator, check):
     check(estimator)
+
+
+def test_every_transformer_is_checked():
+    transformers = {name for name in features.__all__ if hasattr(getattr(features, name), "fit")}
+    assert transformers <= {type(estimator).__name__ for estimator in ESTIMATORS}
+
+
+def test_not_fitted_error_is_also_scikit_learns():
+    with pytest.raises(NotFittedError) as caught:
+        features.PCA().transform(X)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, NotFittedError) and isinstance(error, features.NotFittedError)
+        assert "call fit first" in str(error)
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+@pytest.mark.parametrize("config", [{}, {"sparse_interface": "sparray"}])
+def test_the_graph_is_scikit_learns(mode, config):
+    if not config.keys() <= sklearn.get_config().keys():
+        pytest.skip("this scikit-learn has only sparse matrices")
+    pairs = [
+        (NeighborsTransformer(4, mode=mode), KNeighborsTransformer(n_neighbors=4, mode=mode)),
+        (NeighborsTransformer(radius=4, mode=mode), RadiusNeighborsTransformer(radius=4, mode=mode)),
+    ]
+    for ours, theirs in pairs:
+        with sklearn.config_context(**config):
+            got, answer = ours.fit_transform(X), theirs.fit_transform(X)
+        assert (type(got), got.nnz) == (type(answer), answer.nnz)
+        np.testing.assert_allclose(got.toarray(), answer.toarray())
+
+
+def test_an_unknown_mode():
+    with pytest.raises(ValueError, match="mode must be one of"):
+        NeighborsTransformer(mode="distances").fit(X)
 
 
 def test_dbscan():
