@@ -1,6 +1,6 @@
 """Exact, fast proximity measures on CPU and GPU, written once against the array API."""
 
-from gpuprox import features
+from gpuprox import features, plot
 from gpuprox._measures import measures
 from gpuprox._results import Neighbors, RadiusNeighbors, SpanningTree
 from gpuprox.aggregates import aggregate, contributions, silhouette
@@ -45,6 +45,7 @@ __all__ = [
     "mutual_information",
     "paired_distances",
     "pdist",
+    "plot",
     "radius_neighbors",
     "rescale",
     "silhouette",

@@ -17,8 +17,6 @@ from gpuprox._types import Array
 from gpuprox.association._mic import mine
 from gpuprox.pairwise import pdist
 
-pyplot = optional("matplotlib.pyplot", "plot")
-
 _MAX_NAMED_TICKS = 60  # more would overlap
 _MAX_NUMBERED_TICKS = 10
 _MAX_TICKS_IN_SMALL_FONT = 25  # more need a smaller one
@@ -27,7 +25,9 @@ _AS_TEXT = {"parse_math": False, "usetex": False}  # a name may hold "$" or "_"
 
 
 def _axes(ax: Any) -> Any:
-    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+    if ax is not None:
+        return ax
+    return optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
 def _cluster_order(matrix: np.ndarray) -> np.ndarray:

@@ -10,9 +10,9 @@ from gpuprox._inputs.limits import Share
 PACKAGE = Path(gpuprox.__file__).parent
 # From the top. A module may import from its own package, and from those on later lines.
 LAYERS = [
-    "__main__ plot sklearn torch_operator",
+    "__main__ sklearn torch_operator",
     "__init__",
-    "features",
+    "features plot",
     "association",
     "axioms",
     "pairwise neighbors aggregates transforms",

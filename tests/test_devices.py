@@ -11,7 +11,7 @@ from gpuprox._inputs.arrays import library
 
 
 def test_the_calls_cover_the_public_names():
-    take_no_arrays = {"features", "measures", "NotFittedError"}
+    take_no_arrays = {"features", "measures", "plot", "NotFittedError"}
     assert {name.split()[0] for name in CALLS} == {*gp.__all__, *gp.features.__all__} - take_no_arrays
 
 

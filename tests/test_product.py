@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,16 +29,31 @@ def test_main(capsys):
 @pytest.mark.parametrize("module", [gp, gp.features])
 def test_public_names_have_examples(module):
     public = {name for name, value in vars(module).items() if name[0] != "_" and not inspect.ismodule(value)}
-    assert public == set(module.__all__) - {"features"}
+    assert public == set(module.__all__) - {"features", "plot"}
     assert [name for name in public if ">>>" not in getattr(module, name).__doc__] == []
 
 
-@pytest.mark.parametrize(("module", "needs"), [("plot", "matplotlib.pyplot"), ("sklearn", "sklearn")])
-def test_a_missing_extra_is_named(module, needs, monkeypatch):
-    monkeypatch.setitem(sys.modules, needs, None)
-    monkeypatch.delitem(sys.modules, f"gpuprox.{module}", raising=False)
-    with pytest.raises(ImportError, match=f"extra '{module}'"):
-        importlib.import_module(f"gpuprox.{module}")
+def test_a_missing_extra_is_named(monkeypatch):
+    for module in ("matplotlib.pyplot", "sklearn"):
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "gpuprox.sklearn", raising=False)
+    with pytest.raises(ImportError, match="extra 'sklearn'"):
+        importlib.import_module("gpuprox.sklearn")
+    with pytest.raises(ImportError, match="extra 'plot'"):
+        gp.plot.heatmap([[0, 1], [1, 0]])
+
+
+def test_the_extras_are_not_imported_before_they_are_used():
+    program = """
+import sys, gpuprox as gp
+gp.plot.heatmap
+try:
+    gp.features.PCA().transform([[1]])
+except gp.features.NotFittedError:
+    sys.exit(bool({"matplotlib", "scipy", "sklearn", "narwhals"} & sys.modules.keys()))
+sys.exit(1)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(gp.__file__).parents[1], check=True)
 
 
 def test_heatmap_clusters_and_downsamples(eager):
