@@ -35,8 +35,9 @@ class GivenColumn(NamedTuple):
     def require_single_values(self, argument: str) -> None:
         if self.container:
             raise DtypeError(
-                f"column {self.name!r} of {argument} holds a {self.container}, not a single value. Each value of this "
-                "argument must be a string, a date or a number: drop that column or, if it holds vectors, pass it alone"
+                f"column {self.name!r} of {argument} holds a {self.container}, not a single value. Each value of "
+                "this argument must be a string, a date or a number: "
+                "drop it or, if it holds vectors, pass that column alone"
             )
 
 
