@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from gpuprox._inputs.columns import GivenColumn, column_of_array, given_column
@@ -24,7 +24,10 @@ def as_frame(table: Any, argument: str) -> Any:
 def _levels(series: Any) -> list[Any] | None:
     if series.dtype == nw.Enum:
         return list(series.dtype.categories)
-    if series.dtype != nw.Categorical or not nw.is_ordered_categorical(series):
+    # Only an Enum declares an order in Polars, and older releases of narwhals fail when asked about any other.
+    if series.dtype != nw.Categorical or series.implementation.is_polars():
+        return None
+    if not nw.is_ordered_categorical(series):
         return None
     return series.to_arrow().dictionary.to_pylist()
 

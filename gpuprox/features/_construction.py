@@ -121,7 +121,7 @@ def construct(X: Array, operations: Sequence[str | tuple[Any, ...]]) -> Array:
 
 def _construct_in_table(table: Any, operations: Any) -> Any:
     """Only the columns that an operation names are read, so the others may hold anything."""
-    import narwhals as nw  # slow to import, and arrays never need it
+    import narwhals.stable.v2 as nw  # slow to import, and arrays never need it
 
     from gpuprox._inputs.tables import as_frame
 
