@@ -7,7 +7,7 @@ import re
 from bench import harness
 
 SUITES = ["matrices", "tables", "information", "association", "search", "trees", "aggregates", "features", "gradients"]
-ON_REQUEST = ["sweep", "scale", "gpu", "gpu_counts"]
+ON_REQUEST = ["sweep", "functions", "scale", "gpu", "gpu_counts"]
 
 parser = argparse.ArgumentParser("python -m bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"by default {', '.join(SUITES)}; on request {', '.join(ON_REQUEST)}")
