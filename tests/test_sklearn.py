@@ -1,7 +1,6 @@
 """The neighbour graph gives scikit-learn's estimators what their own search gives."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -43,12 +42,9 @@ ESTIMATORS = [
     features.Standardizer(robust=True),
     features.TruncatedSVD(1),
 ]
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", ".* does not inherit from")  # so that scikit-learn stays optional
-    with_every_check = parametrize_with_checks(ESTIMATORS)
 
 
-@with_every_check
+@parametrize_with_checks(ESTIMATORS)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
