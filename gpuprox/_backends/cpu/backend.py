@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, TreeTuning, Tuning
 from gpuprox._backends.cpu import folds, functions, reductions, sorting, target, threads, tree_launch
+from gpuprox._backends.cpu.byte_products import ByteProducts, byte_products
 from gpuprox._backends.cpu.heaps import HeapTopK
 from gpuprox._backends.cpu.launch import MAX_PANEL_WIDTH, Launch
 from gpuprox._backends.cpu.sparse import SparseLaunch
@@ -42,7 +43,7 @@ _RESULTS_PER_THREAD = 4  # that `map` holds at a time
 
 
 @cache
-def _tuning(has_byte_dot: bool) -> Tuning:
+def _tuning(products: ByteProducts) -> Tuning:
     return HOST_TUNING._replace(
         min_guessed_k=24,
         trees=TreeTuning(
@@ -57,8 +58,10 @@ def _tuning(has_byte_dot: bool) -> Tuning:
             pair_cost=4,
         ),
         reads_values_freely=True,
+        y_byte_offset=products.y_byte_offset,
+        max_x_byte=products.max_x_byte,
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
-        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if has_byte_dot else range(0),
+        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if products.is_fast else range(0),
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_cached_product_columns=48,  # BLAS takes so narrow a product on one thread
         max_kernel_projection_axes=32,
@@ -81,8 +84,6 @@ def _run_loop(loop: Loop, jobs: Jobs, scratch_size: int, arguments: Sequence[Any
 
 
 class Cpu(Backend):
-    y_byte_offset = 128
-
     def __init__(self) -> None:
         self.xp = np
         self.device = "cpu"
@@ -91,7 +92,7 @@ class Cpu(Backend):
 
     @property
     def tuning(self) -> Tuning:
-        return _tuning(target.host().has_byte_dot)
+        return _tuning(byte_products(target.host()))
 
     def supports(self, op: str) -> bool:
         return functions.can_lower(op)
@@ -130,7 +131,7 @@ class Cpu(Backend):
         return Rows(out.view(np.int32), Launch(job).map_rows(out).stats)
 
     def stored_tree(self, tree: Tree, width: int) -> tree_launch.PanelTree:
-        return tree_launch.PanelTree(self, tree, width)
+        return tree_launch.PanelTree(tree, width)
 
     def top_k(self, rows_shape: tuple[int, ...], k: int, dtype: str) -> TopK:
         return HeapTopK(rows_shape, k, dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
@@ -17,6 +18,7 @@ from gpuprox._compiler.ops import C_FUNCTIONS, OPS, Kind, UnsupportedOperationEr
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
 _LARGEST_REDUCED_ANGLE = 1e5
+_OTHER_C_NAMES = {"hypotf": "_hypotf"} if sys.platform == "win32" else {}
 
 
 def _limits(x: Value) -> Any:
@@ -56,7 +58,7 @@ def _join_exp(n: Value, f: Value) -> Value:
     """2^n·exp f for a whole n and a small f. Two steps reach both ends of the range, or one of AVX-512's."""
     limits = _limits(f)
     result = _series(f, lambda k: 1 / math.factorial(k), 0.35)
-    if f.lanes * limits.bits == 512:
+    if f.lanes * limits.bits == 512 and f.code.target.has("avx512f"):
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if f.kind == 'float' else 'pd'}.512"
         all_lanes, current_rounding = f"i{f.lanes} -1", "i32 4"
         return f.code.call(name, f.kind, f.lanes, result, n, result, all_lanes, current_rounding)
@@ -121,20 +123,11 @@ def _library(name: str, *arguments: Value) -> Value:
     """The C library's function, lane by lane."""
     first = arguments[0]
     result, symbol = Variable(first), name + "f" * (first.kind == "float")
+    symbol = _OTHER_C_NAMES.get(symbol, symbol)
     for lane in first.code.range(0, first.lanes):
         value = first.code.call(symbol, first.kind, 0, *(argument[lane] for argument in arguments))
         result.set(result.get().with_lane(lane, value))
     return result.get()
-
-
-def add_byte_products(total: Value, signed: Value, unsigned: Value) -> Value:
-    """Add to each 32-bit lane the four products of its signed and its unsigned bytes."""
-    if total.code.has_byte_dot:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-        return total.code.call(name, "i32", total.lanes, total, unsigned, signed)
-    for shift in (0, 8, 16, 24):
-        total += ((signed << (24 - shift)) >> 24) * ((unsigned >> shift) & 255)
-    return total
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpuprox._backends.cpu.functions import add_byte_products, apply
+from gpuprox._backends.cpu.byte_products import byte_products
+from gpuprox._backends.cpu.functions import apply
 from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value, Variable
 from gpuprox._compiler.graph import Node, loop_inputs
 from gpuprox._compiler.ops import IDENTITIES
@@ -68,7 +69,7 @@ class Total:
     def add(self, operands: Sequence[Value], mask: Value | None) -> None:
         total, a, b = self.running.get(), operands[0], operands[-1]
         if self.op == "byte_dot":
-            new = add_byte_products(total, a, b)
+            new = byte_products(total.code.target).add(total, a, b)
         elif self.op == "common_bits":
             new = total + (a & b).call("ctpop")
         elif self.fuses_product:
