@@ -136,6 +136,22 @@ def test_sparse_rows(fused, function):
 @pytest.mark.parametrize(
     "function",
     [
+        lambda u, v: np.sum(u / v),
+        lambda u, v: np.sum(0.3 / v),
+        lambda u, v: np.sum(u / (v + 0)),
+        lambda u, v: np.sum(u * np.log(u)),
+        lambda u, v: np.nanmean(u * np.log(1 - v)),
+        lambda u, v: u[0] - v[0],
+    ],
+)
+def test_sparse_rows_are_refused_where_their_zeros_would_change_the_result(function):
+    with pytest.raises(ValueError, match="does not take sparse rows"):
+        gp.cdist(scipy.sparse.csr_array(X), Y, function)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
         weighted,
         on_shared_values,
         lambda u, v: np.max(u - v),

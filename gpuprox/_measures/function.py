@@ -12,6 +12,7 @@ from gpuprox._compiler.proofs import spreads_nan
 from gpuprox._compiler.row_function import trace_function
 from gpuprox._compiler.simplify import build
 from gpuprox._compiler.trace import Symbol, TraceError, as_node
+from gpuprox._compiler.zeros import suits_sparse_rows
 from gpuprox._inputs.options import GENERAL_OPTIONS, OptionError, Request, read_request
 from gpuprox._measures import UNTRACED
 from gpuprox._pairwise.context import FitContext
@@ -46,7 +47,7 @@ def _fit(context: FitContext, **columns: Array) -> dict[str, Array]:
 
 
 @lru_cache(maxsize=256)
-def _measure_of(name: str, graph: Node, needs_booleans: bool) -> Measure:
+def _measure_of(name: str, graph: Node, needs_booleans: bool, takes_sparse: bool) -> Measure:
     """The outermost reductions are its totals, and the rest of the graph is its finish."""
     reductions = [current for current in walk([graph], outside_reductions) if current.is_reduction]
 
@@ -58,7 +59,9 @@ def _measure_of(name: str, graph: Node, needs_booleans: bool) -> Measure:
         return Symbol(_bound(graph, dict(zip(reductions, map(as_node, totals))), keywords))
 
     # A function that could make a number of NaN, as `np.nansum` does, must be left to do so.
-    always_spreads_nan = spreads_nan(graph, X) and spreads_nan(graph, Y)
+    accepts = set() if spreads_nan(graph, X) and spreads_nan(graph, Y) else {"omit", "gaps"}
+    if takes_sparse:
+        accepts.add("sparse")
     return replace(
         UNTRACED,
         name=name,
@@ -66,7 +69,7 @@ def _measure_of(name: str, graph: Node, needs_booleans: bool) -> Measure:
         reduce=tuple("sum" if reduction.op == "sum" else "max" for reduction in reductions) or "sum",
         finish=finish,
         fit=_fit if any(current.op == "column" for current in walk([graph])) else None,
-        accepts=frozenset({"sparse"}) if always_spreads_nan else UNTRACED.accepts,
+        accepts=frozenset(accepts),
         needs_booleans=needs_booleans,
     )
 
@@ -90,7 +93,9 @@ def traced_request(function: Callable[..., Any], options: Mapping[str, Any], row
     except Exception as error:
         error.add_note(f"The metric {name!r} was called as metric(u, v), on symbols that stand for two rows.")
         raise
-    return read_request(_measure_of(name, graph, are_booleans), ours)._replace(
+    numbers = tuple((leaf, value) for leaf, value in operands.items() if isinstance(value, float))
+    measure = _measure_of(name, graph, are_booleans, suits_sparse_rows(graph, numbers))
+    return read_request(measure, ours)._replace(
         parameters=tuple((leaf.value, value) for leaf, value in operands.items() if leaf.op == "scalar"),
         fit_options={leaf.value: value for leaf, value in operands.items() if leaf.op == "column"},
         is_default=not (ours or operands),
