@@ -10,7 +10,9 @@ import pytest
 import scipy.sparse
 import scipy.special
 from backends import require
+from scipy.cluster.hierarchy import linkage
 from scipy.spatial import distance
+from sklearn.metrics import silhouette_samples
 
 import gpuprox as gp
 from gpuprox._backends.cpu.backend import Cpu
@@ -97,6 +99,15 @@ def test_in_every_reduction(engine, function):
     np.testing.assert_array_equal(engine.knn(X, Y, function, k=3).indices, np.argsort(answer)[:, :3])
     np.testing.assert_allclose(engine.aggregate(X, Y, function, how="mean"), answer.mean(axis=1))
     assert len(engine.radius_neighbors(X, Y, function, radius=2).indices) == np.sum(answer <= 2)
+
+
+def test_clustering():
+    def manhattan(u, v):
+        return abs(u - v).sum()
+
+    labels = Y[:, 0] > 0
+    np.testing.assert_allclose(gp.silhouette(Y, labels, manhattan), silhouette_samples(Y, labels, metric=manhattan))
+    np.testing.assert_allclose(gp.spanning_tree(Y, manhattan).linkage(), linkage(Y, "single", manhattan))
 
 
 def test_float32_and_batches(fused):

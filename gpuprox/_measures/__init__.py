@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from gpuprox._measures import binary, counts, fitted, geographic, gower, inner, minkowski
@@ -39,7 +38,6 @@ UNTRACED = Measure(
     term=lambda xp, a, b: 0,
     grows=False,
     accepts=frozenset({"sparse", "omit", "gaps"}),
-    bounds=(-math.inf, math.inf),
 )
 
 
