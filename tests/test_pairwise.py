@@ -120,7 +120,7 @@ ROWS = np.arange(6.0).reshape(3, 2)
         ((np.ones((3, 0)),), {}, ValueError, "no columns"),
         ((ROWS, None, "euclidian"), {}, ValueError, "did you mean 'euclidean'"),
         ((np.uint64([[2**64 - 1]]), [[-1]], "hamming"), {}, TypeError, "one dtype"),
-        ((ROWS, None, len), {}, TypeError, "Measure"),
+        ((ROWS, None, 3), {}, TypeError, "Measure"),
         ((ROWS,), {"p": 3}, TypeError, "euclidean takes no option 'p'"),
         ((ROWS,), {"thread": 3}, TypeError, "did you mean 'threads'"),
         ((ROWS,), {"w": [1, -1]}, ValueError, "w must be finite and not negative"),
