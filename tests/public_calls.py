@@ -85,6 +85,7 @@ CALLS = {
     "construct": lambda to: features.construct(to(ROWS), ["log"]),
     "fourier": lambda to: features.fourier(to(ROWS)),
     "select": lambda to: features.select(to(ROWS), to(CLASSES), 2),
+    "Selector": lambda to: features.Selector(2).fit_transform(to(ROWS), to(CLASSES)),
     "wavelet": lambda to: features.wavelet(to(ROWS)),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
