@@ -9,9 +9,10 @@ import numpy as np
 
 from gpuprox._backends.devices import data_device
 from gpuprox._backends.dispatch import choose_route
-from gpuprox._inputs.arrays import is_dask, is_sparse, library
+from gpuprox._inputs.arrays import is_array, is_dask, is_sparse, library
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.options import Request, Resources, read_limits, refuse_others
+from gpuprox._messages import DtypeError
 from gpuprox._pairwise import matrices
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.comparison import Collector, Comparison
@@ -29,7 +30,7 @@ _NOT_A_MATRIX = "X must be a matrix of rows, got a vector: for one attribute, pa
 def _dtype_of_out(out: Array, requested: str | None) -> str:
     name = dtype_name(out)
     if name not in ([requested] if requested else ["float32", "float64"]) or is_sparse(out):
-        raise TypeError(f"out must be a dense array of {requested or 'float32 or float64'}, got {name}")
+        raise DtypeError(f"out must be a dense array of {requested or 'float32 or float64'}, got {name}")
     if library(out) == "jax":
         raise TypeError("out cannot be a JAX array, since those never change")
     if isinstance(out, np.ndarray) and not (out.flags.writeable and out.dtype.isnative):
@@ -65,6 +66,11 @@ def read_rows(value: Any, argument: str, request: Request, like: Data | None = N
             f"{argument} has text, categories or dates, but the reference has only numbers: "
             "give both as tables with the same columns"
         )
+    if measure.needs_booleans and dtype_name(data.array) != "bool":
+        raise TypeError(
+            f"the metric was traced on the reference's booleans, but {argument} holds {dtype_name(data.array)}: "
+            "convert both to booleans, or both to numbers"
+        )
     if like and measure.column_names:
         _check_column_order(data, like, measure.name)
     return data
@@ -91,6 +97,8 @@ class Call:
         if X is not None:
             self.x = read_rows(X, "X", request, like=self.y)
         self.is_dask = is_dask(self.x.array) or is_dask(self.y.array)
+        if out is not None and not is_array(out):
+            raise DtypeError(f"out must be an array, got {type(out).__name__}")
         if self.is_dask and out is not None:
             raise TypeError("out does not apply to Dask arrays: store the lazy result")
 

@@ -22,15 +22,7 @@ from gpuprox._messages import one_of
 from gpuprox._results import to_host
 from gpuprox._types import Array, bool_as_uint8, result_dtype
 from gpuprox.association._variables import Setting
-
-
-class NotFittedError(ValueError, AttributeError):
-    """A transformer was used before `fit`.
-
-    >>> gp.features.Standardizer().transform([[1]])
-    Traceback (most recent call last):
-    gpuprox.features._base.NotFittedError: this Standardizer is not fitted: call fit first
-    """
+from gpuprox.features._not_fitted import not_fitted_error
 
 
 def refuse_sparse(data: Data, function_name: str) -> None:
@@ -57,10 +49,13 @@ def _from_backend(route: Route, value: Any) -> Any:
 
 
 def _shape_error(data: Data) -> ValueError:
+    """In the words that scikit-learn's estimator checks look for."""
     shape = tuple(data.array.shape[1:] if data.is_vector else data.array.shape)
+    if len(shape) == 2:
+        return ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     message = f"X must be a matrix with a row for each object, got shape {shape}"
     if data.is_vector:
-        message += ": for one attribute, pass X.reshape(-1, 1) for an array, or X.to_frame() for a series"
+        message += ". Reshape your data: for one attribute, pass X.reshape(-1, 1), or X.to_frame() for a series"
     return ValueError(message)
 
 
@@ -136,7 +131,7 @@ class Transformer:
 
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"this {type(self).__name__} is not fitted: call fit first")
+            raise not_fitted_error(f"this {type(self).__name__} is not fitted: call fit first")
 
     def _check_width(self, given: int, width: int) -> None:
         if given != width:
