@@ -133,3 +133,21 @@ def test_a_least_similarity_gives_the_very_distances_of_the_matrix(name, real, r
         found = gp.radius_neighbors(rows, rows, name, min_similarity=threshold).pairs()
         assert (found["distance"] == matrix[found["query"], found["neighbor"]]).all()
         assert len(found["query"]) == (similarities >= threshold).sum()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda xp, a, b: xp.abs(a - b) / (a + b),
+        lambda xp, a, b: 1 / (a + b),
+        lambda xp, a, b: xp.log(a + b),
+        lambda xp, a, b: (a + b) * xp.log(a + b),
+    ],
+    ids=["0 / 0", "1 / 0", "log 0", "0 · log 0"],
+)
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_term_that_is_not_finite_at_zero_spoils_only_the_pairs_that_share_a_zero(term, reduce):
+    x = np.array([[1.0, 2, 3], [0, 2, 1], [4, 0, 0], [0, 0, 5]])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, reduce)(term(np, x[:, None], x), axis=-1)
+    close(gp.cdist(sparse.csr_array(x), metric=gp.Measure("own", term, reduce)), expected)

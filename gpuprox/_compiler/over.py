@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._compiler.graph import ONE, ZERO, X, Y, node, rows_read
+from gpuprox._compiler.graph import ONE, ZERO, Node, X, Y, node, rows_read
 from gpuprox._compiler.proofs import is_magnitude
 from gpuprox._compiler.simplify import at_zero, substitute
 from gpuprox._compiler.trace import Symbol, Symbolic, TraceError, leaf, number_node
@@ -74,13 +74,19 @@ class OverBits(Over):
         return reduce(self.xp.maximum, values)
 
 
+def _is_nan_or_infinite(value: Node) -> bool:
+    return value.op == "constant" and not np.isfinite(value.value)
+
+
 class OverStored(Over):
     """Reductions that visit only the columns which either sparse row stores, and account for the others at once."""
 
     def _term_and_zero_term(self, term: Any) -> tuple[Symbol, Symbol]:
         """The term, and its value in a column where both rows hold 0."""
         value = number_node(term)
-        zero_term = at_zero(value, X, Y)
+        zero_term = substitute(value, {X: ZERO, Y: ZERO})
+        if not _is_nan_or_infinite(zero_term):  # as 0 · log 0 is
+            zero_term = at_zero(value, X, Y)
         if zero_term.per_column:
             raise TraceError("a pair of zeros must add the same in every column, for sparse input")
         return Symbol(value), Symbol(zero_term)
@@ -102,7 +108,7 @@ class OverStored(Over):
         if not term.node.per_column:
             return WIDTH * term
         visited = Over(xp, self.weights)
-        if rows_read(zero_term.node):
+        if rows_read(zero_term.node) or _is_nan_or_infinite(zero_term.node):
             # It may dwarf the other terms, as a zero does in a row far from the origin, so it is not subtracted.
             unstored = self._unstored_weight(term)
             stored_sum = visited.sum(xp.where(self._is_stored(term), term, 0))
