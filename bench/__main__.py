@@ -4,16 +4,19 @@ import argparse
 import importlib
 import re
 
-from bench import harness
+from bench import avx2, harness
 
 SUITES = ["matrices", "tables", "information", "association", "search", "trees", "aggregates", "features", "gradients"]
-ON_REQUEST = ["sweep", "scale", "gpu", "gpu_counts"]
+ON_REQUEST = ["sweep", "scale", "startup", "gpu", "gpu_counts"]
 
 parser = argparse.ArgumentParser("python -m bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"by default {', '.join(SUITES)}; on request {', '.join(ON_REQUEST)}")
 parser.add_argument("--only", default="", help="a regular expression for the names of cases")
 parser.add_argument("--chart", help="draw the headline cases to this file")
+parser.add_argument("--avx2", action="store_true", help="hold gpuprox and its peers to AVX2 without VNNI")
 arguments = parser.parse_args()
+if arguments.avx2:
+    avx2.hold()
 
 results = []
 for suite in arguments.suites or SUITES:

@@ -89,14 +89,9 @@ def _gpu(name, missing):
 
 @cache
 def _narrower_target(name):
-    host = target.host()
-    dropped = (
-        ("+avx512", "+avx10", "+avxvnni")
-        if name == "32-byte"
-        else ("+avx", "+fma", "+f16c", "+vaes", "+vpclmul", "+sha512")
-    )
-    features = ",".join("-" + f[1:] if f.startswith(dropped) else f for f in host.features.split(","))
-    return target.Target(host.cpu, features)
+    if name == "32-byte":
+        return target.host().without(*target.BEYOND_AVX2)
+    return target.host().without("avx", "fma", "f16c", "vaes", "vpclmul", "sha512", "dotprod")
 
 
 def open_backend(name, monkeypatch, missing_gpu=None):

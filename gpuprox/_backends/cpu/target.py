@@ -9,6 +9,8 @@ from functools import cache, cached_property
 import numpy as np
 from llvmlite import binding
 
+BEYOND_AVX2 = ("avx512", "avx10", "avxvnni")
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -19,6 +21,12 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def without(self, *prefixes: str) -> Target:
+        """A lesser processor, for tests and benchmarks: it lacks the features whose names start so."""
+        dropped = tuple(f"+{prefix}" for prefix in prefixes)
+        features = [f"-{name[1:]}" if name.startswith(dropped) else name for name in self.features.split(",")]
+        return Target(self.cpu, ",".join(features))
 
     @cached_property
     def vector_bytes(self) -> int:
