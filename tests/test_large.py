@@ -170,8 +170,17 @@ def test_cdist_imports_little_and_changes_nothing():
 import os, sys
 before = dict(os.environ), np.geterr()
 gp.knn(np.eye(3), k=1), gp.cdist(np.eye(3))
-print(before == (dict(os.environ), np.geterr()), {"numba", "narwhals", "scipy", "cupy", "tqdm"} & set(sys.modules))"""
+unneeded = {"numba", "narwhals", "scipy", "cupy", "tqdm", "gpuprox.association", "gpuprox.features"}
+print(before == (dict(os.environ), np.geterr()), unneeded & set(sys.modules))"""
     assert run(script) == "True set()\n"
+
+
+def test_what_is_imported_late_can_be_reached_in_any_way():
+    script = """
+print("mic" in dir(gp), hasattr(gp, "mica"), gp.features.PCA.__name__)
+from gpuprox import *
+print(correlation is gp.correlation)"""
+    assert run(script) == "True False PCA\nTrue\n"
 
 
 def test_threads_that_compile_at_once():

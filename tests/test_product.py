@@ -26,7 +26,7 @@ def test_main(capsys):
 
 @pytest.mark.parametrize("module", [gp, gp.features])
 def test_public_names_have_examples(module):
-    public = {name for name, value in vars(module).items() if name[0] != "_" and not inspect.ismodule(value)}
+    public = {name for name, value in inspect.getmembers(module) if name[0] != "_" and not inspect.ismodule(value)}
     assert public == set(module.__all__) - {"features"}
     assert [name for name in public if ">>>" not in getattr(module, name).__doc__] == []
 
