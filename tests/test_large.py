@@ -90,6 +90,7 @@ def test_a_search_stays_within_memory(name, dtype, rng, tmp_path):
     assert peak < memory and (found.indices[:, 0] == np.arange(100)).all()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows would write all 17 GB of the file")
 def test_offsets_are_64_bit(tmp_path):
     """Only the last rows of a matrix past 2^31 entries are computed, so the rest of the file is never made."""
     from gpuprox._backends.cpu import sinks

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
@@ -15,6 +15,7 @@ from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.process import usable_cores
 
 Step = TypeVar("Step")
+_WAIT_SECONDS = 0.1
 
 
 @cache
@@ -40,6 +41,14 @@ def at_most_threads(count: int) -> Iterator[None]:
         yield
     finally:
         _max_threads.reset(token)
+
+
+def _await(helper: Future[None]) -> None:
+    """Raise what it raises. The wait is broken up, since Windows does not interrupt one for Ctrl-C."""
+    while not helper.done():
+        with suppress(TimeoutError):
+            helper.exception(_WAIT_SECONDS)
+    helper.result()
 
 
 def run(
@@ -80,7 +89,7 @@ def run(
                 serve(0)
                 helpers = [helper for helper in helpers if not helper.cancel()]
         for helper in helpers:
-            helper.result()
+            _await(helper)
     except BaseException:
         failed.append(0)
         if interrupt:
