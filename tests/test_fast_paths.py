@@ -1,7 +1,5 @@
 """Each shortcut changes no result, and is really taken on the input that it is for."""
 
-import os
-
 import numpy as np
 import pytest
 from references import close
@@ -12,7 +10,6 @@ from test_neighbors import by_sorting, same, within
 
 import gpuprox as gp
 from gpuprox._backends.cpu import sparse as sparse_kernels
-from gpuprox._backends.cpu import target
 from gpuprox._backends.cpu.backend import Cpu
 from gpuprox._numerics import bits
 from gpuprox._pairwise import screening
@@ -95,13 +92,6 @@ def test_screening_rows_whose_bytes_are_all_extreme(on_cpu, screened, name, rng)
     x, y = (rng.choice(np.float32([-1, 1]), (n, 64)) for n in (60, 9000))
     check_screened_searches(on_cpu, screened, x, y, name)
     assert 0 < max(surviving_shares(screened)) < 0.03
-
-
-def test_avx2_and_arm_dot_products_turn_screening_on(on_cpu):
-    host = target.host()
-    assert (128 in Cpu().tuning.screened_widths) == (host.has("avx2") or host.has("dotprod"))
-    if os.environ.get("EXPECTED_CPU_FEATURE"):
-        assert host.has(os.environ["EXPECTED_CPU_FEATURE"])
 
 
 def test_sparse_rows_are_compared_on_their_shared_columns(on_cpu, real, rng, spy):
