@@ -13,7 +13,7 @@ from sklearn.metrics import silhouette_samples
 from test_large import mapped
 
 import gpuprox as gp
-from gpuprox._backends.cpu import target
+from gpuprox._backends.cpu import compiled
 from gpuprox._compiler.folds import FOLDS, Fold
 
 REDUCERS = {
@@ -160,10 +160,10 @@ def test_threads_memory_and_other_queries_change_no_bit(how, grouped, rng):
 def test_a_new_constant_does_not_compile_again(spy, rng):
     x = rng.random((30, 2))
     gp.aggregate(x, x, transform=gaussian(0.3))
-    compiled = spy(target, "_object_code")
+    kernels = spy(compiled, "_cached_object_code")
     for bandwidth in (0.7, 1, 0.5**0.5, np.float32(2), np.array(3.0)):
         close(gp.aggregate(x, x, transform=gaussian(bandwidth)), gaussian(bandwidth)(np, distance.cdist(x, x)).sum(1))
-    assert compiled == []
+    assert kernels == []
 
 
 @pytest.mark.parametrize(
