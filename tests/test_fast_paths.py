@@ -39,8 +39,8 @@ def awkward(rng, kind, n, width):
 def screened(monkeypatch, spy):
     """The rounds of screening, which is turned on even where the processor would gain nothing by it."""
     usual = Cpu.tuning.fget
-    changed = property(lambda cpu: usual(cpu)._replace(screened_widths=range(12, 4096), trees=None))
-    monkeypatch.setattr(Cpu, "tuning", changed)
+    changes = {"screened_widths": range(12, 4096), "min_screened_queries": 48, "trees": None}
+    monkeypatch.setattr(Cpu, "tuning", property(lambda cpu: usual(cpu)._replace(**changes)))
     return spy(screening.Screening, "_survivors")
 
 

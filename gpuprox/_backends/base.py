@@ -59,12 +59,16 @@ class Tuning(NamedTuple):
     """Whether the host can read a value without waiting for a device."""
     screened_widths: range = range(0)
     """The widths for which screening by 8-bit copies speeds up a search."""
+    min_screened_terms: float = 0
+    """The least work, as pairs times columns, for which it does."""
+    min_screened_queries: int = 48
+    """The fewest queries that pay for making the copy of y."""
+    screened_pair_cost: float = 1 / 3
+    """The time to screen a pair, as a share of the time to measure it."""
     y_byte_offset: int = 0
     """128 if "byte_dot" reads the bytes of y as unsigned, so that this must be added to them."""
     max_x_byte: int = 127
     """The largest size of a byte of x for which "byte_dot" is exact."""
-    min_screened_terms: float = 0
-    """The least work, as pairs times columns, for which it does."""
     max_unsampled_queries: int = 16
     """The most queries for which a round of screening starts with no sample of how many pairs would survive it."""
     sliced_widths: range = range(0)

@@ -16,8 +16,6 @@ from gpuprox._pairwise.search_job import SearchJob
 from gpuprox._ranges import blocks_of
 from gpuprox._types import Array
 
-_SCREENED_PAIR_COST = 1 / 3
-_MIN_QUERIES = 48  # that pay for making the copy of y
 _MIN_KEPT_NUMBERS = 2**22  # in y, for which a kept copy pays even for one query
 _MIN_Y_ROWS = 4096
 _FEW_QUERIES = 16  # for which a round costs more to start than it saves
@@ -40,12 +38,12 @@ def is_quicker(search: SearchJob, k: int) -> bool:
         return False
     if n * m * width < tuning.min_screened_terms or not screen_type(search):
         return False
-    return n >= _MIN_QUERIES or (n > 0 and search.built.is_kept and m * width >= _MIN_KEPT_NUMBERS)
+    return n >= tuning.min_screened_queries or (n > 0 and search.built.is_kept and m * width >= _MIN_KEPT_NUMBERS)
 
 
 def pair_cost(search: SearchJob, k: int) -> float:
     """Of a pair in a scan, as a share of measuring it."""
-    return _SCREENED_PAIR_COST if is_quicker(search, k) else 1
+    return search.backend.tuning.screened_pair_cost if is_quicker(search, k) else 1
 
 
 class _Subset(NamedTuple):

@@ -61,7 +61,9 @@ def _tuning(products: ByteProducts) -> Tuning:
         y_byte_offset=products.y_byte_offset,
         max_x_byte=products.max_x_byte,
         # Narrower rows are as quickly measured as screened, and wider ones are not transposed into panels.
-        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if products.is_fast else range(0),
+        screened_widths=range(12, MAX_PANEL_WIDTH + 1) if products.pair_cost < 1 else range(0),
+        min_screened_queries=products.min_queries,
+        screened_pair_cost=products.pair_cost,
         max_kernel_product_width=4096,  # beyond this, BLAS makes better use of the cache
         max_cached_product_columns=48,  # BLAS takes so narrow a product on one thread
         max_kernel_projection_axes=32,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from gpuprox._backends.base import HOST_TUNING
 from gpuprox._backends.cpu.ir import Value
 from gpuprox._backends.cpu.target import Target
 
@@ -23,7 +24,9 @@ class ByteProducts(NamedTuple):
     """`add(total, x, y)` adds to each 32-bit lane of `total` the four products of that lane's bytes in x and y."""
     y_byte_offset: int = 128
     max_x_byte: int = 127
-    is_fast: bool = True
+    pair_cost: float = HOST_TUNING.screened_pair_cost
+    """As in `Tuning`. At 1, screening is no quicker than measuring."""
+    min_queries: int = HOST_TUNING.min_screened_queries
 
 
 def _as_bytes(words: Value) -> Value:
@@ -57,7 +60,8 @@ def byte_products(target: Target) -> ByteProducts:
         return ByteProducts(_by_vnni)
     if target.has("avx512bw" if is_widest else "avx2"):
         # vpmaddubsw saturates a sum of two products at 16 bits. With this limit, it is at most 2 · 255 · 64 < 2^15.
-        return ByteProducts(_by_pairs, max_x_byte=64)
+        # Three instructions in place of one save less on each pair, so it takes more queries to pay for the copies.
+        return ByteProducts(_by_pairs, max_x_byte=64, pair_cost=0.6, min_queries=320)
     if target.has("dotprod"):
         return ByteProducts(_by_sdot, y_byte_offset=0)
-    return ByteProducts(_by_shifts, is_fast=False)
+    return ByteProducts(_by_shifts, pair_cost=1)
