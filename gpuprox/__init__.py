@@ -15,14 +15,14 @@ from gpuprox.reference import Reference
 from gpuprox.transforms import combine, rescale, squash, symmetrize, to_dissimilarity, to_similarity
 
 if typing.TYPE_CHECKING:
-    from gpuprox import features
+    from gpuprox import features, plot
     from gpuprox.association._information import conditional_entropy, entropy, joint_entropy, mutual_information
     from gpuprox.association._linear import correlation, covariance, inverse_covariance
     from gpuprox.association._mic import Mine, mic, mine
     from gpuprox.association._top_pairs import TopPairs, top_pairs
 
 # These are imported when first used, so that a short script which only measures rows does not wait for them.
-_LAZY_SUBMODULES = ("features",)
+_LAZY_SUBMODULES = ("features", "plot")
 _LAZY_NAMES = {
     "association._information": ("conditional_entropy", "entropy", "joint_entropy", "mutual_information"),
     "association._linear": ("correlation", "covariance", "inverse_covariance"),
@@ -60,6 +60,7 @@ __all__ = [
     "mutual_information",
     "paired_distances",
     "pdist",
+    "plot",
     "radius_neighbors",
     "rescale",
     "silhouette",

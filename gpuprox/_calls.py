@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from gpuprox._inputs.arrays import count_of, is_dask, number_of
+from gpuprox._inputs.arrays import count_of, is_array, is_dask, number_of
+from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.labels import read_labels
 from gpuprox._inputs.options import Resources, read_limits, read_request, refuse_others
-from gpuprox._measures import CATALOGUE, find_measure
+from gpuprox._measures import CATALOGUE, UNTRACED, find_measure, is_metric
 from gpuprox._measures.from_mean import distance_from_mean
+from gpuprox._messages import DtypeError
 from gpuprox._pairwise.cache import ReferenceCache
 from gpuprox._pairwise.call import Call, read_rows
 from gpuprox._pairwise.comparison import batch_shape_of
@@ -35,12 +37,19 @@ def _cache_fitted_on(fitted: ReferenceCache, Y: Array, argument: str, options: M
 
 
 def cache_of(Y: Array, argument: str, metric: Any, options: Mapping[str, Any]) -> ReferenceCache:
-    """A reference for one call, which copies nothing. `metric` is a name, a `Measure` or a `Reference`."""
+    """A reference for one call, which copies nothing."""
     if not isinstance(metric, str | Measure) and hasattr(metric, "_cache"):
         if metric._cache.data.array.ndim > 2:
             raise ValueError("a Reference as the metric must have no batch axes: make one for each batch")
         return _cache_fitted_on(metric._cache, Y, argument, options)
-    request = read_request(find_measure(metric), options)
+    measure = find_measure(metric)
+    if measure is UNTRACED:
+        with no_fork:  # most programs never need the tracer
+            from gpuprox._measures.function import traced_request
+
+        data = read_rows(Y, argument, read_request(measure, {}))
+        return ReferenceCache(traced_request(metric, options, data.array), data, is_kept=False)
+    request = read_request(measure, options)
     return ReferenceCache(request, read_rows(Y, argument, request), is_kept=False)
 
 
@@ -53,14 +62,14 @@ def call_of(
     default_metric: str = "euclidean",
 ) -> Call:
     """The call of a function between rows. `Y` is by default `X`, and the metric may stand in its place."""
-    if isinstance(Y, str | Measure):
+    if is_metric(Y):
         if metric != default_metric:
             raise TypeError(f"the metric is given twice: as {Y!r} in the place of Y, and as {metric!r}")
         Y, metric = None, Y
     if Y is None:
         return Call(cache_of(X, "X", metric, options), None, {}, out)
     if X is None:
-        raise TypeError("X must be an array or a table, got None")
+        raise DtypeError("X must be an array or a table, got None")
     if hasattr(type(Y), "_device_array"):
         raise TypeError("Y is a Reference: call its own method to compare with its rows, or pass it as metric=")
     return Call(cache_of(Y, "Y", metric, options), X, {}, out)
@@ -74,18 +83,23 @@ def similarities(call: Call) -> Array:
     return call.matrix(is_similarity=True)
 
 
+def _is_one_label(value: Any) -> bool:
+    """Such as a number, text, a date, or an array with no axes."""
+    return isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0 or not isinstance(value, Sized)
+
+
 def _label_codes(call: Call, labels: Any, argument: str) -> tuple[np.ndarray, ...] | None:
     """Those of the rows of x, and of y."""
     if labels is None:
         return None
-    is_pair = isinstance(labels, tuple | list) and len(labels) == 2 and not np.isscalar(labels[1])
+    is_pair = isinstance(labels, tuple | list) and len(labels) == 2 and not _is_one_label(labels[1])
     if call.is_self_join and not is_pair:
         return 2 * read_labels({argument: (labels, call.y)}).codes
     if not is_pair:
         raise TypeError(f"{argument} must be a pair (labels of X, labels of Y), got one {type(labels).__name__}")
     x_labels, y_labels = labels
-    if call.x.is_vector and np.isscalar(x_labels):
-        x_labels = [x_labels]
+    if call.x.is_vector and _is_one_label(x_labels):
+        x_labels = x_labels[None] if is_array(x_labels) else [x_labels]
     return read_labels({f"{argument}[0]": (x_labels, call.x), f"{argument}[1]": (y_labels, call.y)}).codes
 
 

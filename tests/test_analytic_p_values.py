@@ -12,6 +12,7 @@ from test_columns import peak_beyond_result
 
 import gpuprox as gp
 from gpuprox._numerics.tails import correlation_tail
+from gpuprox.association._orderings import TIE_SEED
 from gpuprox.association._pair_search import PairSearch
 
 PEERS = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau, "xi": stats.chatterjeexi}
@@ -27,7 +28,7 @@ def related(rng, n, width, strength=0.5, missing=0.0):
 
 def by_scipy(measure, x):
     """Every pair, by its columns. The rows are shuffled as xi shuffles its ties."""
-    x = x[np.argsort(np.random.RandomState(0).permutation(len(x)))]
+    x = x[np.argsort(np.random.RandomState(TIE_SEED).permutation(len(x)))]
     rows = []
     for i, j in (permutations if measure == "xi" else combinations)(range(x.shape[1]), 2):
         shared = ~np.isnan(x[:, i] + x[:, j])
@@ -151,6 +152,12 @@ def test_pairs_make_a_table(rng):
     assert list(pd.DataFrame(gp.top_pairs(frame, measure="distance", k=2).pairs())) == ["first", "second", "score"]
     assert pd.DataFrame(gp.top_pairs(frame, measure="xi", q=1e-300).pairs()).shape == (0, 5)
     assert gp.top_pairs(frame[["a"]], measure="pearson", q=1).p.size == 0
+
+
+@pytest.mark.parametrize(("names", "q", "dtype"), [("abc", 1e-300, pl.String), ([7, 8, 9], 1, pl.Int64)])
+def test_names_are_not_objects_in_polars(names, q, dtype, rng):
+    found = gp.top_pairs(pd.DataFrame(rng.random((9, 3)), columns=list(names)), measure="pearson", q=q)
+    assert pl.DataFrame(found.pairs()).schema["first"] == dtype
 
 
 def test_bad_input(rng):

@@ -15,6 +15,30 @@ CATALOGUE = {
     if isinstance(measure, Measure)
 }
 _BY_NAME = CATALOGUE | {alias: measure for measure in CATALOGUE.values() for alias in measure.aliases}
+# SciPy's other spellings. They are accepted, but never listed or suggested.
+_SCIPY_SPELLINGS = {
+    "chebyshev": ("ch", "cheb", "cheby", "chebychev"),
+    "cityblock": ("c", "cb", "cblock"),
+    "correlation": ("co",),
+    "cosine": ("cos",),
+    "euclidean": ("e", "eu", "euclid"),
+    "hamming": ("h", "ha", "hamm"),
+    "jaccard": ("j", "ja", "jacc"),
+    "jensenshannon": ("js",),
+    "mahalanobis": ("mah", "mahal"),
+    "minkowski": ("m", "mi", "pnorm"),
+    "seuclidean": ("s", "se"),
+    "sqeuclidean": ("sqe", "sqeuclid"),
+}
+_BY_SPELLING = _BY_NAME | {word: CATALOGUE[name] for name, words in _SCIPY_SPELLINGS.items() for word in words}
+
+# Stands for any function until its rows have been read, since the trace needs their width.
+UNTRACED = Measure(
+    "a function",
+    term=lambda xp, a, b: 0,
+    grows=False,
+    accepts=frozenset({"sparse", "omit", "gaps"}),
+)
 
 
 def measures() -> dict[str, Measure]:
@@ -28,16 +52,28 @@ def measures() -> dict[str, Measure]:
     return dict(CATALOGUE)
 
 
+def is_metric(value: Any) -> bool:
+    """Whether a value that stands in the place of Y is a metric rather than rows."""
+    return isinstance(value, str | Measure) or callable(value)
+
+
+def _measure_of_function(function: Any) -> Measure:
+    """SciPy's own functions cannot be traced, and stand for our measures of the same names."""
+    if getattr(function, "__module__", None) == "scipy.spatial.distance":
+        return _BY_NAME.get(function.__name__, UNTRACED)
+    return UNTRACED
+
+
 def find_measure(metric: Any) -> Measure:
     if isinstance(metric, Measure):
         return metric
     if hasattr(type(metric), "measure"):  # a Reference
         return metric.measure
+    if callable(metric):
+        return _measure_of_function(metric)
     if not isinstance(metric, str):
-        raise TypeError(
-            f"metric must be a name, a Reference or a gpuprox.Measure, got {metric!r}: declare a function as a Measure"
-        )
-    if found := _BY_NAME.get(metric.lower()):
+        raise TypeError(f"metric must be a name, a function of two rows, a Measure or a Reference, got {metric!r}")
+    if found := _BY_SPELLING.get(metric.lower()):
         return found
     hint = suggestion(metric.lower(), _BY_NAME)
     raise ValueError(f"unknown metric {metric!r}: {hint}gpuprox.measures() lists them all")
