@@ -90,6 +90,7 @@ def test_a_search_stays_within_memory(name, dtype, rng, tmp_path):
     assert peak < memory and (found.indices[:, 0] == np.arange(100)).all()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows would write all 17 GB of the file")
 def test_offsets_are_64_bit(tmp_path):
     """Only the last rows of a matrix past 2^31 entries are computed, so the rest of the file is never made."""
     from gpuprox._backends.cpu import sinks
@@ -170,8 +171,17 @@ def test_cdist_imports_little_and_changes_nothing():
 import os, sys
 before = dict(os.environ), np.geterr()
 gp.knn(np.eye(3), k=1), gp.cdist(np.eye(3))
-print(before == (dict(os.environ), np.geterr()), {"numba", "narwhals", "scipy", "cupy", "tqdm"} & set(sys.modules))"""
+unneeded = {"numba", "narwhals", "scipy", "cupy", "tqdm", "gpuprox.association", "gpuprox.features"}
+print(before == (dict(os.environ), np.geterr()), unneeded & set(sys.modules))"""
     assert run(script) == "True set()\n"
+
+
+def test_what_is_imported_late_can_be_reached_in_any_way():
+    script = """
+print("mic" in dir(gp), hasattr(gp, "mica"), gp.features.PCA.__name__)
+from gpuprox import *
+print(correlation is gp.correlation)"""
+    assert run(script) == "True False PCA\nTrue\n"
 
 
 def test_threads_that_compile_at_once():
