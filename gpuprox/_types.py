@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import cache
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any
 
-Array: TypeAlias = Any
-DType: TypeAlias = Any
-Namespace: TypeAlias = Any
+type Array = Any
+type DType = Any
+type Namespace = Any
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._calls import cache_of, minimum_spanning_tree, nearest_neighbors, neighbors_within, similarities
@@ -135,4 +135,4 @@ class Reference:
         return minimum_spanning_tree(Call(self._cache, None, resources), min_samples)
 
 
-Metric: TypeAlias = str | Measure | Callable[..., Any] | Reference
+type Metric = str | Measure | Callable[..., Any] | Reference

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.operands import Lookup, Positions
@@ -16,9 +16,6 @@ from gpuprox._compiler.ops import UnsupportedOperationError
 from gpuprox._compiler.reductions import Pairs, Reduction, TopK
 from gpuprox._inputs.limits import UNCHECKED_BYTES, Limits, Share
 from gpuprox._types import Array, DType, Namespace, widest_float
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class TreeTuning(NamedTuple):
@@ -178,7 +175,7 @@ class Backend(Protocol):
         """Whether programs may use an operation of `_compiler/ops.py`. One that it lacks raises."""
 
     @abstractmethod
-    def run(self, job: Job, reduction: Reduction[Result]) -> Result:
+    def run[Result](self, job: Job, reduction: Reduction[Result]) -> Result:
         """Run the program on the pairs of the job, and keep what the reduction asks for."""
 
     @abstractmethod
@@ -230,12 +227,14 @@ class Backend(Protocol):
         """Synchronize: wait for the work on the current stream to finish."""
         return
 
-    def for_each(self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
+    def for_each[Item](self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
         """Call a function on each item, side by side if the backend has threads."""
         for item in items:
             function(item)
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item], limits: Limits) -> Iterable[Result]:
+    def map[Item, Result](
+        self, function: Callable[[Item], Result], items: Sequence[Item], limits: Limits
+    ) -> Iterable[Result]:
         """As `for_each`, but gives the results in order, and holds only a few of them at a time."""
         return map(function, items)
 

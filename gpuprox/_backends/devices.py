@@ -7,15 +7,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from importlib.util import find_spec
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gpuprox._backends.autocast import is_autocast, without_autocast
 from gpuprox._inputs.arrays import is_dask, is_sparse, is_traced, library
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _DLPACK_CUDA = 2
 _NEVER_ON_A_GPU = frozenset({np.ndarray, str, int, float, bool, type(None)})
@@ -59,7 +56,7 @@ def data_device(*values: Any) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def on_data_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_data_device[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Every public function and method has this, since CuPy only computes on its current device."""
 
     name = function.__qualname__

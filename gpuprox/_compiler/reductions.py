@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from gpuprox._types import Array, Namespace
 
-Result = TypeVar("Result", covariant=True)
 
-
-class Reduction(Generic[Result]):
+class Reduction[Result]:
     """In a self-join, `Nearest`, `Within` and `Folded` leave out each row's pair with itself."""
 
     __slots__ = ()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from gpuprox._backends.base import Backend
-
-Built = TypeVar("Built")
 
 
 class Index:
@@ -21,7 +19,7 @@ class Index:
     def __contains__(self, name: Hashable) -> bool:
         return name in self._built
 
-    def get(self, name: Hashable, build: Callable[[], Built]) -> Built:
+    def get[Built](self, name: Hashable, build: Callable[[], Built]) -> Built:
         if name in self._built:
             return self._built[name]
         built = build()

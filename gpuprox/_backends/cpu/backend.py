@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprox._backends.base import HOST_TUNING, Backend, Item, Result, TreeTuning, Tuning
+from gpuprox._backends.base import HOST_TUNING, Backend, TreeTuning, Tuning
 from gpuprox._backends.cpu import folds, functions, reductions, sorting, target, threads, tree_launch
 from gpuprox._backends.cpu.byte_products import ByteProducts, byte_products
 from gpuprox._backends.cpu.heaps import HeapTopK
@@ -144,13 +144,15 @@ class Cpu(Backend):
     def scope(self, threads: int | None = None) -> AbstractContextManager[Any]:
         return at_most_threads(threads) if threads else nullcontext()
 
-    def for_each(self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
+    def for_each[Item](self, function: Callable[[Item], Any], items: Sequence[Item], limits: Limits) -> None:
         def work(_: int, item: Item) -> None:
             function(item)
 
         threads.run(work, [[item] for item in items], limits)
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item], limits: Limits) -> Iterator[Result]:
+    def map[Item, Result](
+        self, function: Callable[[Item], Result], items: Sequence[Item], limits: Limits
+    ) -> Iterator[Result]:
         results: dict[int, Result] = {}
 
         def compute(k: int) -> None:

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable
 from functools import cache, wraps
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 from llvmlite import binding
@@ -16,14 +16,13 @@ from gpuprox._backends.cpu.ir import Code
 from gpuprox._backends.cpu.target import Target
 from gpuprox._inputs.forking import no_fork
 
-Made = TypeVar("Made")
 _library_numbers = count()
 _MACHINE_OPTIONS = {"opt": 2, "jit": True}
 # The loops are already vectorised and unrolled as they should be.
 _PASS_OPTIONS = {"speed_level": 1, "loop_unrolling": False, "loop_vectorization": False, "slp_vectorization": False}
 
 
-def compiled_once(compile_it: Callable[..., Made]) -> Callable[..., Made]:
+def compiled_once[Made](compile_it: Callable[..., Made]) -> Callable[..., Made]:
     """Cache code that is called by address. If two threads compile it at once, both must get the copy that is kept."""
     kept: dict[tuple[Any, ...], Made] = {}
 

@@ -8,13 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import TypeVar
 
 from gpuprox._inputs.forking import register_at_fork
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.process import usable_cores
 
-Step = TypeVar("Step")
 _WAIT_SECONDS = 0.1
 
 
@@ -51,7 +49,7 @@ def _await(helper: Future[None]) -> None:
     helper.result()
 
 
-def run(
+def run[Step](
     work: Callable[[int, Step], int | None],
     tasks: Sequence[Iterable[Step]],
     limits: Limits,
