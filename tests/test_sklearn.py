@@ -26,14 +26,20 @@ from gpuprox.sklearn import NeighborsTransformer
 X, Y = make_blobs(150, 4, cluster_std=3, random_state=0)
 
 
-def manhattan(u, v):
-    return np.abs(u - v).sum()
+class Manhattan:
+    """A function's repr has its address, which would give a test another name in each process."""
+
+    def __call__(self, u, v):
+        return np.abs(u - v).sum()
+
+    def __repr__(self):
+        return "Manhattan()"
 
 
 ESTIMATORS = [
     NeighborsTransformer(),
     NeighborsTransformer(radius=1.0),
-    NeighborsTransformer(mode="connectivity", metric=manhattan),
+    NeighborsTransformer(mode="connectivity", metric=Manhattan()),
     features.Discretizer(),
     features.PCA(),
     features.RangeScaler(),
