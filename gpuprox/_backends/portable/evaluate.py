@@ -210,7 +210,8 @@ class Evaluation:
 
         operands = {name: rows_of_chosen(array) for name, array in self.operands.items()}
         slow_values = Evaluation(self.backend, self.job, operands).value(slow_path)
-        slow_values = xp.broadcast_to(slow_values, (places[0].shape[0], fast_values.shape[-1]))
+        columns = fast_values.shape[-1] if fast_values.ndim else 1  # a constant has no axes
+        slow_values = xp.broadcast_to(slow_values, (places[0].shape[0], columns))
         # The standard has no scatter, so each pair looks up the last chosen pair up to itself.
         counts = xp.cumulative_sum(xp.astype(xp.reshape(chosen, (-1,)), self.backend.index_dtype))
         looked_up = xp.take(slow_values, xp.where(counts > 0, counts - 1, counts), axis=0)
