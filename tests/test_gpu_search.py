@@ -7,7 +7,7 @@ from test_fast_paths import KINDS, awkward, check_screened_searches, surviving_s
 from test_neighbors import by_sorting, same
 
 import gpuprox as gp
-from gpuprox._pairwise import screening, searches
+from gpuprox._pairwise import pruning, screen, screening
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_screening_of_ragged_self_joins_and_kept_references(gpu, screened, monke
     same(gpu.knn(rows, k=1), by_sorting(matrix, 1, own=True))
     assert len(surviving_shares(screened)) == len(screened) == 3
 
-    reference, copies = gp.Reference(gpu.asarray(rows)), spy(screening, "quantize")
+    reference, copies = gp.Reference(gpu.asarray(rows)), spy(screen.Screen, "y_copies")
     for _ in range(2):
         same(gpu.home(reference.knn(gpu.asarray(rows[:60]), k=1)), by_sorting(matrix[:60], 1))
     assert len(copies) == 3
@@ -117,6 +117,6 @@ def test_tight_distant_clusters_fall_back_on_the_plain_kernel(gpu, screened, rng
 
 
 def test_queries_are_taken_in_blocks_that_keep_to_memory(gpu, spy, rng):
-    rows, blocks = rng.normal(size=(4100, 12)).astype("float32"), spy(searches, "_nearest_at_once")
+    rows, blocks = rng.normal(size=(4100, 12)).astype("float32"), spy(pruning, "_nearest_at_once")
     same(gpu.knn(rows[:99], rows, k=2, memory=2**17), by_sorting(gpu.cdist(rows[:99], rows), 2))
     assert len(blocks) == 2

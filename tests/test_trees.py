@@ -263,7 +263,7 @@ def test_on_a_gpu_the_leaves_give_the_tiles(gpu, descents, name, kind, rng):
 
 @pytest.mark.second_gpu
 def test_a_self_join_on_a_gpu_skips_most_tiles(gpu, descents, spy, rng):
-    launches, rows = spy(require("gpuprox._backends.cuda.launch").Launch, "_launch"), places(rng, "globe", 1500)
+    launches, rows = spy(require("gpuprox._backends.cuda.launch").Launch, "launch"), places(rng, "globe", 1500)
     found = gpu.knn(rows, None, "great_circle", k=3, memory=2**21)
     expected = gp.knn(rows, None, "great_circle", k=3)
     assert (found.indices == expected.indices).all() and np.allclose(found.distances, expected.distances, rtol=1e-12)
