@@ -3,6 +3,8 @@
 import os
 import sys
 import tempfile
+import zlib
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +31,8 @@ FIXTURES = {
     "on_cpu": ["numpy", "32-byte", "16-byte"],
     "gpu": ["cupy"],
 }
+# These backends compile for about a second in each case, so a test runs only so many of its cases on them.
+SAMPLED_CASES = {"cupy": 5, "second-gpu": 1, "jit": 3}
 MISSING_GPU = pytest.StashKey()
 # These import a framework as soon as their examples are collected.
 FRAMEWORK_FILES = {
@@ -40,6 +44,7 @@ collect_ignore_glob = [path for name, paths in FRAMEWORK_FILES.items() if not fi
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="stop if there is no card, rather than simulate one")
+    parser.addoption("--every-case", action="store_true", help="run all the cases of slow tests, not a sample")
 
 
 def pytest_configure(config):
@@ -70,6 +75,36 @@ def pytest_generate_tests(metafunc):
             names = [*names, "second-gpu"]
         parameters = [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPUS)) for name in names]
         metafunc.parametrize(fixture, parameters, indirect=True)
+
+
+def sample_of(item):
+    """The name of the sample that a case is drawn for, and its size. None if the case always runs."""
+    if marker := item.get_closest_marker("sampled"):
+        return "marked", marker.args[0]
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    for backend, size in SAMPLED_CASES.items():
+        if not any(parameters.get(fixture) == backend for fixture in FIXTURES):
+            continue
+        is_on_a_card = backend in GPUS and not gpusim.installed()
+        is_required = backend == "cupy" and item.get_closest_marker("every_gpu_case")
+        return None if is_on_a_card or is_required else (backend, size)
+    return None
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that the sample is drawn from the cases that were asked for
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--every-case"):
+        return
+    candidates = defaultdict(list)
+    for item in items:
+        if sample := sample_of(item):
+            candidates[item.path, item.originalname, *sample].append(item)
+    left_out = set()
+    for (*_, size), cases in candidates.items():
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))  # the same on every run
+        left_out.update(cases[size:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def _backend_fixture():

@@ -68,6 +68,7 @@ def test_tiles_of_arrays_that_cannot_be_written_to(each, name, rng):
 @pytest.mark.parametrize(
     ("n", "width", "missing"), [(20, 700, 0), (20, 700, 0.002), (30_000, 40, 0), (30_000, 10, 0.01)]
 )
+@pytest.mark.sampled(16)
 def test_memory_holds(name, n, width, missing, rng):
     x, memory = table(rng, n, width, missing), 2**22
     function = partial(OF_ONE_MATRIX[name], nan_policy="omit", memory=memory, threads=1)

@@ -53,6 +53,7 @@ def test_rows_values_and_bandwidth(how, by):
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.sampled(8)
 def test_every_measure(name, rng):
     matrix_of, arrays = measure_case(name, rng)
 

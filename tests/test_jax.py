@@ -37,6 +37,7 @@ def only_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.sampled(6)
 def test_derivatives_of_every_measure(name, rng):
     function, arrays = measure_case(name, rng)
     check_grads(jax.jit(function), arrays, order=1, eps=1e-6)

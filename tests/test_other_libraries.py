@@ -25,6 +25,7 @@ def ndonnx():
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in NEED_EXTENSIONS + SLOW])
+@pytest.mark.sampled(8)
 def test_ndonnx(ndonnx, name):
     assert_like_numpy(CALLS[name](ndonnx.asarray), CALLS[name])
 

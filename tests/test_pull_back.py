@@ -148,6 +148,7 @@ WEIGHTED = [name for name, measure in MEASURES.items() if {"w", "omit"} <= measu
         *((name, omit, True) for name in ("euclidean", "chebyshev", "cosine", "gower") for omit in (False, True)),
     ],
 )
+@pytest.mark.sampled(8)
 def test_every_operand_with_missing_values(rng, name, omit, needs_gradients):
     x, y = rows_for(rng, name, 7, 9), rows_for(rng, name, 18, 9)
     x[1, 4] = y[2, 5] = y[3] = np.nan
