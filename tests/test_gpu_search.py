@@ -7,7 +7,7 @@ from test_fast_paths import KINDS, awkward, check_screened_searches, surviving_s
 from test_neighbors import by_sorting, same
 
 import gpuprox as gp
-from gpuprox._pairwise import pruning, screen, screening
+from gpuprox._pairwise import pruning, screen, screening, searches
 
 
 @pytest.fixture
