@@ -31,8 +31,8 @@ FIXTURES = {
     "on_cpu": ["numpy", "32-byte", "16-byte"],
     "gpu": ["cupy"],
 }
-# These backends compile for about a second in each case, so a test runs only so many of its cases on them.
-SAMPLED_CASES = {"cupy": 5, "second-gpu": 1, "jit": 3}
+# A case can take seconds on these backends, so a test runs only so many of its cases on them.
+SAMPLED_CASES = {"cupy": 5, "second-gpu": 1, "jit": 3, "strict": 10}
 MISSING_GPU = pytest.StashKey()
 # These import a framework as soon as their examples are collected.
 FRAMEWORK_FILES = {
@@ -86,7 +86,7 @@ def sample_of(item):
         if not any(parameters.get(fixture) == backend for fixture in FIXTURES):
             continue
         is_on_a_card = backend in GPUS and not gpusim.installed()
-        is_required = backend == "cupy" and item.get_closest_marker("every_gpu_case")
+        is_required = backend in ENGINES and item.get_closest_marker("on_every_engine")
         return None if is_on_a_card or is_required else (backend, size)
     return None
 

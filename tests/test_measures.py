@@ -11,7 +11,7 @@ import gpuprox as gp
 
 @pytest.mark.parametrize("name", MEASURES)
 @pytest.mark.second_gpu
-@pytest.mark.every_gpu_case
+@pytest.mark.on_every_engine
 def test_parity(each, name, real, rng):
     x, y = sample(rng, name, 7, real=real), sample(rng, name, 19, real=real)
     got = each.cdist(x, y, name, **OPTIONS.get(name, {}))
