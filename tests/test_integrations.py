@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends import require
 from sklearn.cluster import HDBSCAN
 from sklearn.metrics import adjusted_rand_score
 
@@ -34,7 +35,7 @@ def test_scikit_learn():
 
 
 def test_scanpy():
-    scanpy = pytest.importorskip("scanpy")
+    scanpy = require("scanpy")
     from sklearn.neighbors import KNeighborsTransformer
 
     ours = run_recipe("scanpy")["cells"]
@@ -44,7 +45,7 @@ def test_scanpy():
 
 
 def test_umap():
-    pytest.importorskip("umap")
+    require("umap")
     names = run_recipe("UMAP")
     np.testing.assert_array_equal(names["model"]._knn_indices, names["found"].indices)  # it did not search again
 
