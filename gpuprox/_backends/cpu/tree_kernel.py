@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpuprox._backends.cpu.builder import Batch, KernelBuilder
 from gpuprox._backends.cpu.compiled import Compiled
-from gpuprox._backends.cpu.ir import BITS, Code, Pointer, Value, Variable
+from gpuprox._backends.cpu.ir import BITS, LLVM_TYPES, Code, Pointer, Value, Variable
 from gpuprox._backends.cpu.kernels import KEPT_KERNELS
 from gpuprox._backends.cpu.lower import Cell, ColumnStep, Layout, Operands, Total
 from gpuprox._backends.cpu.rows import Panel, Row
@@ -17,7 +17,7 @@ from gpuprox._backends.cpu.sorting import Entry, is_before
 from gpuprox._backends.cpu.target import Target
 from gpuprox._backends.cpu.tree_sinks import QuerySink, SinkMaker, sink_maker
 from gpuprox._backends.tree import FAN_OUT
-from gpuprox._compiler.graph import Node, walk
+from gpuprox._compiler.graph import Node, on_fast_path, rows_read, walk
 from gpuprox._compiler.program import Program
 
 _MAX_LEVELS = 8  # enough for 32-bit indices
@@ -62,6 +62,11 @@ class UnrolledLayout(Layout):
             yield self.reader(self.code.index(column)), None
 
 
+def _parts_of_query_alone(value: Node) -> list[Node]:
+    """What is the same for every leaf, such as the cosine of a query's latitude."""
+    return [n for n in walk([value], on_fast_path) if not n.per_column and rows_read(n) == {"x"}]
+
+
 class _Descent:
     """Writes the search for one query. The program's outputs are a pair's value, and the bound on a box."""
 
@@ -74,6 +79,9 @@ class _Descent:
         self.skipped = (i + kernel.job.diagonal).at_least(-1).at_most(2**31 - 1).to("i32")
         self.table = kernel.integers(kernel.step.tree)
         self.columns = kernel.job.width + kernel.job.x_stat_count
+        self.of_query: dict[Node, Value] = {}
+        for part in _parts_of_query_alone(kernel.program.outputs[0]):
+            layout.value(part, Cell(self.query, None, self.of_query))
 
     def _level(self, number: Value | int) -> Level:
         fields = len(Level._fields)
@@ -108,7 +116,7 @@ class _Descent:
         level = self._level(0)
         rows = self._panel(self.kernel.floats(level.panels) + leaf * self.columns * FAN_OUT)
         entries = (
-            self._value(self.kernel.program.outputs[0], Cell(self.query, rows, {})),
+            self._value(self.kernel.program.outputs[0], Cell(self.query, rows, dict(self.of_query))),
             self._first_indices(level, leaf),
         )
         is_wanted = is_before(entries, self.sink.worst()) & (entries[1] != self.skipped)
@@ -203,4 +211,5 @@ def _compiled(program: Program, sink_for: SinkMaker, width: int | None, target: 
 
 def descent_kernel(program: Program, k: int | None, width: int, target: Target) -> Compiled:
     """For the k nearest or, with no k, for all the pairs that are wanted."""
-    return _compiled(program, sink_maker(k), width if width <= _MAX_UNROLLED_WIDTH else None, target)
+    sink_for = sink_maker(k, 8 * target.vector_bytes // BITS[LLVM_TYPES[program.result_dtype]])
+    return _compiled(program, sink_for, width if width <= _MAX_UNROLLED_WIDTH else None, target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 from gpuprox._backends.cpu.builder import KernelBuilder
@@ -58,45 +58,51 @@ def _compressed(vector: Value, mask: Value) -> Value:
 class InRegisters(QuerySink):
     """The k nearest as a sorted list, which ends at the last lane of some vectors. Lanes before its start hold −inf."""
 
-    def __init__(self, kernel: KernelBuilder, i: Value, vectors: int) -> None:
+    def __init__(self, kernel: KernelBuilder, i: Value, vectors: int, lanes: int) -> None:
         self.code = code = kernel.code
         self.out = _list_of(kernel, i * kernel.step.k, kernel.step.k)
-        self.unused_lanes = vectors * FAN_OUT - kernel.step.k
+        self.lanes = lanes
+        self.unused_lanes = vectors * lanes - kernel.step.k
+        max_value = _max_value(kernel, i)
+        self.index_kind = f"i{BITS[max_value.kind]}"  # as wide as a distance, so that one mask serves both
         self.distances, self.indices = [], []
         for vector in range(vectors):
             is_unused = self._is_unused(vector)
-            self.distances.append(Variable(is_unused.select(-math.inf, _max_value(kernel, i))))
-            self.indices.append(Variable(is_unused.select(-1, code.constant("i32", LAST_INDEX))))
+            self.distances.append(Variable(is_unused.select(-math.inf, max_value)))
+            self.indices.append(Variable(is_unused.select(-1, code.constant(self.index_kind, LAST_INDEX))))
 
     def _is_unused(self, vector: int) -> Value:
-        return self.code.first_lanes(self.unused_lanes - vector * FAN_OUT, FAN_OUT)
+        return self.code.first_lanes(self.unused_lanes - vector * self.lanes, self.lanes)
 
     def _vectors(self) -> list[Entry]:
         return [(distances.get(), indices.get()) for distances, indices in zip(self.distances, self.indices)]
 
     def worst(self) -> Entry:
         distances, indices = self._vectors()[-1]
-        return distances[FAN_OUT - 1], indices[FAN_OUT - 1]
+        return distances[self.lanes - 1], indices[self.lanes - 1].to("i32")
 
     def add(self, entries: Entry, is_wanted: Value) -> None:
-        for entry in _each(entries, is_wanted):
-            self._insert(entry)
+        for distance, index in _each(entries, is_wanted):
+            self._insert(distance.broadcast(self.lanes), index.to(self.index_kind).broadcast(self.lanes))
 
-    def _insert(self, new: Entry) -> None:
-        """Each lane keeps its entry, takes the new one, or takes that of the lane before it."""
-        one_lane_up = range(FAN_OUT - 1, 2 * FAN_OUT - 1)
-        vectors = self._vectors()
-        lowest = vectors[0][0].like(-math.inf), vectors[0][1].like(-1)
-        for earlier, own, distances, indices in zip([lowest, *vectors], vectors, self.distances, self.indices):
-            before = earlier[0].shuffle(own[0], one_lane_up), earlier[1].shuffle(own[1], one_lane_up)
-            distances.set(own[0].at_most(new[0]).at_least(before[0]))
-            indices.set(is_before(new, before).select(before[1], is_before(new, own).select(new[1], own[1])))
+    def _insert(self, distance: Value, index: Value) -> None:
+        """Each lane passes the later of its own entry and the new one to the next, which takes that if its own moves."""
+        one_lane_up = range(self.lanes - 1, 2 * self.lanes - 1)
+        passed = distance, index
+        for own, distances, indices in zip(self._vectors(), self.distances, self.indices):
+            moves = is_before((distance, index), own)
+            earlier, passed = passed, (own[0].at_least(distance), moves.select(own[1], index))
+            distances.set(own[0].at_most(earlier[0].shuffle(passed[0], one_lane_up)))
+            indices.set(moves.select(earlier[1].shuffle(passed[1], one_lane_up), own[1]))
 
     def finish(self) -> None:
         for vector, (distances, indices) in enumerate(self._vectors()):
-            start, is_used = vector * FAN_OUT - self.unused_lanes, ~self._is_unused(vector)
-            (self.out.distances + start).store((indices == LAST_INDEX).select(math.nan, distances), is_used)
-            (self.out.indices + start).store(indices.to("i64"), is_used)
+            start = vector * self.lanes - self.unused_lanes
+            distances, indices = (indices == LAST_INDEX).select(math.nan, distances), indices.to("i64")
+            for condition, mask in (start >= 0, None), (start < 0, ~self._is_unused(vector)):  # masks are slow
+                with self.code.when(condition):
+                    (self.out.distances + start).store(distances, mask)
+                    (self.out.indices + start).store(indices, mask)
 
 
 class InHeap(QuerySink):
@@ -169,12 +175,22 @@ class AllWithin(QuerySink):
 
 
 SinkMaker = Callable[[KernelBuilder, Value], QuerySink]
-# By the longest list that each holds. A longer one is quicker as a heap.
-_IN_REGISTERS = {vectors * FAN_OUT: partial(InRegisters, vectors=vectors) for vectors in (1, 2, 4, 8)}
+_MAX_IN_REGISTERS = 128  # a longer list is quicker as a heap
+_VECTOR_COUNTS = (1, 2, 3, 4, 6, 8)  # that kernels are compiled for
 
 
-def sink_maker(k: int | None) -> SinkMaker:
+@cache  # so that equal lists share a kernel
+def _in_registers(vectors: int, lanes: int) -> SinkMaker:
+    return partial(InRegisters, vectors=vectors, lanes=lanes)
+
+
+def sink_maker(k: int | None, register_lanes: int) -> SinkMaker:
     """For the k nearest or, with no k, for all the pairs that are wanted."""
     if k is None:
         return AllWithin
-    return next((maker for most, maker in _IN_REGISTERS.items() if k <= most), InHeap)
+    if k > _MAX_IN_REGISTERS:
+        return InHeap
+    lanes = register_lanes
+    while lanes * max(_VECTOR_COUNTS) < k:
+        lanes *= 2
+    return _in_registers(next(vectors for vectors in _VECTOR_COUNTS if vectors * lanes >= k), lanes)
