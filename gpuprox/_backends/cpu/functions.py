@@ -17,6 +17,7 @@ from gpuprox._compiler.ops import C_FUNCTIONS, OPS, Kind, UnsupportedOperationEr
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
+_LARGEST_UNREDUCED_ANGLE = 1.57  # just below π/2, so that reducing it would change no bit
 _LARGEST_REDUCED_ANGLE = 1e5
 _OTHER_C_NAMES = {"hypotf": "_hypotf"} if sys.platform == "win32" else {}
 
@@ -100,12 +101,20 @@ def _pow(x: Value, p: Value) -> Value:
     return (p == 0).select(1, (x < 0).select(signed, result))
 
 
-def _sine(name: str, phase: float, x: Value) -> Value:
-    """sin(x + phase·π)."""
+def _reduced_angle(x: Value, phase: float) -> Value:
+    """The angle within ±π/2 whose sine is that of x + phase·π."""
     n = x.call("fmuladd", 1 / math.pi, phase).call("rint")
     r = _less_multiple(x, n - phase, _PI, 3)
-    value = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 2.5)
-    result = Variable(((n * 0.5).call("rint") * 2 == n).select(value, -value))
+    return ((n * 0.5).call("rint") * 2 == n).select(r, -r)
+
+
+def _sine(name: str, phase: float, x: Value) -> Value:
+    """sin(x + phase·π)."""
+    reduced = Variable(x)
+    with x.code.when((abs(x) > _LARGEST_UNREDUCED_ANGLE).any() | (phase != 0)):
+        reduced.set(_reduced_angle(x, phase))
+    r = reduced.get()
+    result = Variable(r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 2.5))
     large = abs(x) > _LARGEST_REDUCED_ANGLE
     with x.code.when(large.any(), rare=True):
         result.set(large.select(_library(name, x), result.get()))
@@ -114,7 +123,10 @@ def _sine(name: str, phase: float, x: Value) -> Value:
 
 def _asin(x: Value) -> Value:
     steep = abs(x) > 0.5
-    r = steep.select(((1 - abs(x)) * 0.5).call("sqrt"), abs(x))
+    reduced = Variable(abs(x))
+    with x.code.when(steep.any()):
+        reduced.set(steep.select(((1 - abs(x)) * 0.5).call("sqrt"), abs(x)))
+    r = reduced.get()
     value = r * _series(r * r, lambda k: math.comb(2 * k, k) / 4**k / (2 * k + 1), 0.25)
     return steep.select(math.pi / 2 - 2 * value, value).call("copysign", x)
 
