@@ -12,7 +12,7 @@ from test_trees import descents, places, points  # noqa: F401
 
 import gpuprox as gp
 from gpuprox._pairwise import labels as label_filters
-from gpuprox._pairwise import pruning, screening
+from gpuprox._pairwise import pruning, screening, tree_search
 
 FILTERS = [("same",), ("different",), ("same", "different")]
 
@@ -168,3 +168,13 @@ def test_hard_negatives_have_gradients(rng):
 def test_bad_labels(y, labels, error, message):
     with pytest.raises(error, match=message):
         gp.knn([[0], [1], [2]], y, k=1, same=labels)
+
+
+def test_large_labels_get_a_tree_each(spy, rng):
+    x, y = rng.random((2, 70_000, 2))
+    x_labels, y_labels = rng.integers(0, 2, (2, 70_000))
+    trees = spy(tree_search._Planner, "build")
+    found = gp.knn(x, y, k=3, same=(x_labels, y_labels))
+    assert sorted(len(tree.result.order) for tree in trees) == sorted(np.bincount(y_labels))
+    matrix = np.where(x_labels[:50, None] == y_labels, gp.cdist(x[:50], y), np.nan)
+    same([found.distances[:50], found.indices[:50]], by_sorting(matrix, 3))

@@ -15,6 +15,7 @@ from gpuprox._types import Array
 Lists = tuple[Array, Array]  # as `TopK.result` gives them
 
 _LABELS_SHARE = 1 / 4  # of the work, that may go on starting a search for each label
+_MIN_ROWS_FOR_OWN_TREE = 2**15  # of a label. Smaller labels share one tree, though its boxes then fit less well
 
 # For a large k, a sample of y gives each query a radius that almost surely holds k rows.
 _SAMPLE_STEP = 16
@@ -27,6 +28,9 @@ _MAX_FOUND_PER_NEIGHBOUR = 8
 
 def nearest(search: SearchJob, k: int) -> Lists:
     backend, job = search.backend, search.job
+    label_count = _count_if_few_labels(search)
+    if label_count and job.y.count >= _MIN_ROWS_FOR_OWN_TREE * label_count:
+        return _nearest_by_label(search, k, label_count)
     if through_tree := tree_search.descent_if_quicker(search, k, screening.pair_cost(search, k)):
         job, descent = through_tree
         return backend.run(job, NearestInTree(descent, k))
@@ -35,8 +39,8 @@ def nearest(search: SearchJob, k: int) -> Lists:
         for pairs in candidates:
             best.add(pairs)
         return best.result()
-    if _has_few_labels(search):
-        return _nearest_by_label(search, k)
+    if label_count:
+        return _nearest_by_label(search, k, label_count)
 
     neighbour_bytes = backend.tuning.bytes_per_neighbour
     if screening.is_quicker(search, k) or _should_guess_radii(search, k):
@@ -50,23 +54,23 @@ def nearest(search: SearchJob, k: int) -> Lists:
     return backend.xp.concat(distances, axis=-2), backend.xp.concat(indices, axis=-2)
 
 
-def _has_few_labels(search: SearchJob) -> bool:
-    """Whether starting a search for each label of `same` costs little beside the scan that it saves."""
+def _count_if_few_labels(search: SearchJob) -> int | None:
+    """Of the labels of `same`, if starting a search for each costs little beside the scan that it saves."""
     job, tuning = search.job, search.backend.tuning.trees
     if not tuning or len(search.labels.same) != 1 or job.batch_shape or job.x.is_sparse:
-        return False
+        return None
     most_labels = _LABELS_SHARE * job.x.count * job.y.count * job.x.width / tuning.build_terms
     if most_labels < 2 or (job.diagonal is not None and job.x is not job.y):
-        return False
-    return float(job.x.stats[:, search.labels.same[0]].max()) < most_labels
+        return None
+    count = 1 + int(job.x.stats[:, search.labels.same[0]].max())
+    return count if count <= most_labels else None
 
 
-def _nearest_by_label(search: SearchJob, k: int) -> Lists:
+def _nearest_by_label(search: SearchJob, k: int, label_count: int) -> Lists:
     job, xp = search.job, search.backend.xp
     distances = xp.full((job.x.count, k), math.nan, dtype=job.program.result_dtype)
     indices = xp.zeros(distances.shape, dtype="int64")
     x_labels, y_labels = (rows.stats[:, search.labels.same[0]] for rows in (job.x, job.y))
-    label_count = 1 + int(x_labels.max())
     x_groups = rows_of_each_label(xp, x_labels, label_count)
     y_groups = x_groups if job.x is job.y else rows_of_each_label(xp, y_labels, label_count)
     for queries, rows in zip(x_groups, y_groups):
