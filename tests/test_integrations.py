@@ -39,7 +39,8 @@ def test_scanpy():
     from sklearn.neighbors import KNeighborsTransformer
 
     ours = run_recipe("scanpy")["cells"]
-    theirs = scanpy.pp.neighbors(ours, transformer=KNeighborsTransformer(n_neighbors=15, metric="cosine"), copy=True)
+    theirs = ours.copy()
+    scanpy.pp.neighbors(theirs, transformer=KNeighborsTransformer(n_neighbors=15, metric="cosine"))
     for graph in ("distances", "connectivities"):
         np.testing.assert_allclose(ours.obsp[graph].toarray(), theirs.obsp[graph].toarray(), atol=1e-3)
 
