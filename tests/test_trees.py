@@ -106,7 +106,7 @@ def test_other_measures_and_widths(descents, name, width, options, rng):
     check_searches(gp, descents, np.abs(points(rng, "grid", 600, width)) + 1, None, name, **options)
 
 
-@pytest.mark.parametrize("k", [1, 16, 17, 100, 129, 599])
+@pytest.mark.parametrize("k", [1, 10, 16, 17, 40, 100, 129, 599])
 def test_each_kind_of_list_at_each_vector_width(on_cpu, descents, k, real, rng):
     check_searches(on_cpu, descents, points(rng, "grid", 600, 3).astype(real), None, "cityblock", k=k)
 

@@ -12,6 +12,7 @@ from gpuprox._backends.job import Job, Rows
 from gpuprox._backends.tree import Descent, Tree, bounds_between, table_of
 from gpuprox._compiler.graph import Node
 from gpuprox._compiler.reductions import Matrix, Nearest
+from gpuprox._numerics.blocks import map_fitting_rows
 from gpuprox._pairwise.box_bounds import EMBEDDING_ERROR, box_bound
 from gpuprox._pairwise.comparison import Comparison
 from gpuprox._pairwise.index import Index
@@ -82,8 +83,8 @@ class _Planner:
     def embedded(self, rows: Rows) -> Rows:
         if not self.embedding:
             return rows
-        with np.errstate(all="ignore"):
-            return with_stats(self.backend, rows, self.embedding.coordinates(self.xp, rows.values))
+        points = map_fitting_rows(self.backend, partial(self.embedding.coordinates, self.xp), rows.values, self.limits)
+        return with_stats(self.backend, rows, points)
 
     def _comparable(self, rows: Rows) -> tuple[Array | None, float]:
         """The rows with no NaN, or None for all. Also the largest finite magnitude, or inf if it is very large."""

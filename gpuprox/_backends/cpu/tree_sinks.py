@@ -86,7 +86,7 @@ class InRegisters(QuerySink):
             self._insert(distance.broadcast(self.lanes), index.to(self.index_kind).broadcast(self.lanes))
 
     def _insert(self, distance: Value, index: Value) -> None:
-        """Each lane passes the later of its own entry and the new one to the next, which takes that if its own moves."""
+        """A lane whose entry moves up takes the later of the new entry and that of the lane below."""
         one_lane_up = range(self.lanes - 1, 2 * self.lanes - 1)
         passed = distance, index
         for own, distances, indices in zip(self._vectors(), self.distances, self.indices):
