@@ -11,9 +11,12 @@ HEADLINES = {
     "jaccard, 2,048 bits": "Jaccard matrix",
     "Mahalanobis, fit included": "Mahalanobis matrix",
     "Gower, from a DataFrame": "Gower matrix",
-    "knn euclidean, 128 wide, uniform": "Euclidean 10 nearest",
+    "knn euclidean, 128 wide, uniform": "10 nearest in 128 dimensions",
+    "self-join, 3 wide, uniform, float32": "10 nearest in three dimensions",
     "knn sparse cosine": "sparse cosine 10 nearest",
-    "Pearson, a tenth missing": "correlation with gaps",
+    "silhouette euclidean, 10,000 × 32, 10 clusters": "silhouette",
+    "spanning tree, 10,000 × 40, uniform": "spanning tree",
+    "Pearson, a tenth missing": "correlation with missing values",
     "MIC, all pairs, n = 1,000": "MIC, all pairs",
 }
 
