@@ -19,6 +19,7 @@ from gpuprox._compiler.graph import Node, constant, loop_inputs, rows_read
 from gpuprox._compiler.program import Program
 
 KEPT_KERNELS = 1024
+_REGISTERS_FOR_TERMS = 8  # which hold values of the rows, constants and the steps of a term
 
 
 class Tile(NamedTuple):
@@ -34,7 +35,7 @@ _TILES = [Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(3, 2), Tile(2, 2)
 @lru_cache(maxsize=KEPT_KERNELS)
 def largest_tile(program: Program, target: Target) -> Tile:
     totals = max(map(len, program.passes), default=1)
-    cells = target.registers * 3 // 4 // totals  # the other registers hold rows and the term
+    cells = (target.registers - _REGISTERS_FOR_TERMS) // totals
     # A long term needs more of them itself, and hides the time of its loads anyway.
     if program.term_cost >= 7 * totals:
         cells //= 2 if program.term_cost < 25 else 4
