@@ -11,7 +11,7 @@ from bench.information import minepy, same_corner
 from bench.tables import mixed_table
 
 N = 16_384
-CLOCK = Clock(lambda: cupy.cuda.Device().synchronize(), pause=0, budget=0.1)
+CLOCK = Clock(lambda: cupy.cuda.Device().synchronize(), pause=0, budget=0.05, turns=2)
 brute_force = peer("cuvs.neighbors.brute_force")
 
 

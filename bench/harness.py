@@ -1,6 +1,7 @@
 """Time a case beside its peers, and check every answer."""
 
 import importlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,36 +71,55 @@ def agree(ours, theirs, tolerance=2e-3):
 
 class Clock(NamedTuple):
     wait: Callable[[], None] = lambda: None  # for work that is still under way
-    pause: float = 0.25  # before the runs, until another library's threads stop spinning
-    budget: float = 0.6  # for the runs after the first
+    pause: float = 0.2  # before a turn, until another library's threads stop spinning
+    budget: float = 0.2  # for the runs of one turn
+    turns: int = 3
+
+
+_MAX_REPEATED_SECONDS = 1.5  # a longer run has only one turn, since it outlasts most busy spells of the machine
 
 
 def best_time(run, clock):
-    """The answer, and the least time of several runs after the first."""
+    """The answer, and the least time of one turn's runs."""
     time.sleep(clock.pause)
     times, answer = [], None
-    while len(times) < 2 or (sum(times[1:]) < clock.budget and len(times) < 2000):
+    while sum(times) < clock.budget and len(times) < 2000:
         answer, start = None, time.perf_counter()
         answer = run()
         clock.wait()
         times.append(answer.seconds if isinstance(answer, Timed) else time.perf_counter() - start)
-    return answer.answer if isinstance(answer, Timed) else answer, min(times[1:])
+    return answer.answer if isinstance(answer, Timed) else answer, min(times)
 
 
-def measure(case, clock):
-    answer, ours = best_time(case.ours, clock)
+def _checked_parts(case, clock):
+    """Run ours and each installed peer once, which also compiles them, and check the answers."""
+    once = clock._replace(pause=0, budget=1e-12)
+    answer, _ = best_time(case.ours, once)
     if case.check:
         case.check(answer)
-    peers = {}
+    parts = {None: Part(case.ours, 1)}
     for name, other in case.peers.items():
         part = other if isinstance(other, Part) else Part(other, 1)
         try:
-            theirs, seconds = best_time(part.run, clock)
+            theirs, _ = best_time(part.run, once)
         except Missing:
             continue
         if theirs is not None:
             (case.agree or agree)(answer, theirs)
-        peers[name] = seconds / part.share
+        parts[name] = part
+    return parts
+
+
+def measure(case, clock):
+    """We and the peers take turns, so that a busy spell of the machine does not slow only one."""
+    parts = _checked_parts(case, clock)
+    seconds = dict.fromkeys(parts, math.inf)
+    for turn in range(clock.turns):
+        for name, part in parts.items():
+            if turn == 0 or seconds[name] < _MAX_REPEATED_SECONDS:
+                seconds[name] = min(seconds[name], best_time(part.run, clock)[1])
+    ours = seconds.pop(None)
+    peers = {name: seconds[name] / parts[name].share for name in seconds}
     return {"name": case.name, "ours": ours, "peers": peers, "target": case.target}
 
 
