@@ -10,7 +10,8 @@ import platformdirs
 import pytest
 
 import gpuprox as gp
-from gpuprox._backends.cpu import compiled, disk_cache, target
+from gpuprox._backends import disk_cache
+from gpuprox._backends.cpu import compiled, target
 from gpuprox._backends.cpu.ir import Code
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from gpuprox._backends.cpu import disk_cache
+from gpuprox._backends import disk_cache
 from gpuprox._backends.cpu.ir import Code
 from gpuprox._backends.cpu.target import Target
 from gpuprox._inputs.forking import no_fork

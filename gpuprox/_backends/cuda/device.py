@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuprox._backends.cpu import disk_cache
+from gpuprox._backends import disk_cache
 from gpuprox._backends.cuda import interop
 from gpuprox._inputs.limits import Limits, Share
 from gpuprox._types import Array

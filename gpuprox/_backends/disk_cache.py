@@ -1,4 +1,4 @@
-"""Machine code kept on disk, so that a new process does not wait for LLVM.
+"""Machine code kept on disk, so that a new process does not wait for LLVM or NVRTC.
 
 A file holds a digest and then the code. Whatever goes wrong with a file or the folder, the code is compiled again.
 """
