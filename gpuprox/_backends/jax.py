@@ -7,7 +7,7 @@ derivative. That is array code if it is ever evaluated, and the backward kernel 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -52,16 +52,9 @@ def _portable(kind: type[Portable]) -> Backend:
 
 def traced_backend(arrays: Sequence[Array]) -> Backend:
     """Not cached, since its integers follow JAX's setting for 64 bits."""
-    if not _has_callbacks():
-        return _portable(_Looping)
     if any(jax.typeof(array).sharding.mesh.size > 1 for array in arrays):
         return _portable(Portable)
     return Fused(jnp, None, _apply, on_host=False, can_read_values=False)
-
-
-@cache
-def _has_callbacks() -> bool:
-    return find_spec("jax.experimental.buffer_callback") is not None
 
 
 def _apply(operation: Operation, arrays: Sequence[Array]) -> Sequence[Array]:

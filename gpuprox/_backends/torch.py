@@ -82,7 +82,7 @@ def _needs_array_code(operation: Operation, tensors: Sequence[Array]) -> bool:
         return True
     if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):  # as `is_grads_batched` makes
         return True
-    if state.is_exporting():
+    if torch.compiler.is_exporting():
         # PyTorch's own operations run anywhere, but their blocks can be cut only for known sizes.
         return all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
     return state.is_forward_mode() and operation.kind not in ("nearest", "stats")

@@ -84,7 +84,3 @@ def is_functionalizing() -> bool:
 
 def forward_mode_depth() -> int:
     return transforms().count(_functorch.TransformType.Jvp)
-
-
-def is_exporting() -> bool:
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()  # new in PyTorch 2.7

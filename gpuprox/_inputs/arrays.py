@@ -84,8 +84,7 @@ def is_traced(array: Array) -> bool:
     torch = sys.modules["torch"]
     if array.is_meta or is_torch_recording():
         return True
-    # `torch.func.debug_unwrap` is the public way to tell, but PyTorch 2.6 lacks it.
-    return torch._C._functorch.is_functorch_wrapped_tensor(array)
+    return torch.func.debug_unwrap(array, recurse=False) is not array
 
 
 def is_unreadable(array: Array) -> bool:
