@@ -22,10 +22,11 @@ def cases():
     yield Case("Mahalanobis, fit included", lambda: gp.cdist(x, y, "mahalanobis"), {"SciPy": scipy}, 50)
 
     frame = mixed_table(rng, 3000)
+    # gower_exp is slower with more jobs than its default of one.
     yield Case(
         "Gower, from a DataFrame",
         lambda: gp.cdist(frame, metric="gower"),
-        {"gower": lambda: gower.gower_matrix(frame), "gower_exp": lambda: gower_exp.gower_matrix(frame, n_jobs=-1)},
+        {"gower": lambda: gower.gower_matrix(frame), "gower_exp": lambda: gower_exp.gower_matrix(frame)},
         2,
     )
 
