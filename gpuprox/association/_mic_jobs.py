@@ -15,6 +15,7 @@ from gpuprox._ranges import blocks_by_work, blocks_of
 from gpuprox._types import Array
 from gpuprox.association import _mic_loops as loops
 from gpuprox.association._counting import fixed_point_table
+from gpuprox.association._mic_missing_loops import shared_orderings
 from gpuprox.association._ordering_loops import ordering_size
 from gpuprox.association._orderings import Ordered
 from gpuprox.association._partitions import Partitioner, Pass
@@ -131,7 +132,7 @@ class LoopPartitioner(Partitioner):
         x_out, y_out = self.xp.empty((2, len(i), 3, self.n), dtype=self.xp.int32)
         jobs = NumberedJobs(np.array([[len(i)]]), np.array([_WORK_PER_POINT * n]), are_sequential=True)
         arguments = i, j, x.orderings, y.orderings, n, x_out, y_out, self.n
-        self.run_loop(loops.shared_orderings, jobs, ordering_size(n), arguments, self.limits)
+        self.run_loop(shared_orderings, jobs, ordering_size(n), arguments, self.limits)
         return Sorted(*x_out.swapaxes(0, 1)), Sorted(*y_out.swapaxes(0, 1))
 
     def rows(self, variables: Sorted, passes: Sequence[Pass]) -> tuple[Array, Array]:
