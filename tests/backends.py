@@ -27,9 +27,8 @@ def require(name):
 
 
 def jax_32_bit():
-    """The scope in which JAX has no 64-bit types. Older releases keep it in another module."""
-    jax = require("jax")
-    return (jax if hasattr(jax, "enable_x64") else require("jax.experimental")).enable_x64(False)
+    """The scope in which JAX has no 64-bit types."""
+    return require("jax").enable_x64(False)
 
 
 class Backend:
