@@ -103,3 +103,10 @@ def test_out_may_not_be_the_sparse_rows():
 def test_prepare_stays_within_the_row(engine, prepare, message):
     with pytest.raises((ValueError, TypeError), match=message):
         engine.pdist(np.ones((2, 3)), gp.Measure("mine", lambda xp, a, b: abs(a - b), prepare=prepare))
+
+
+def test_a_number_beyond_float32_counts_as_infinite(fused):
+    x = np.float32([[0], [3]])
+    capped = gp.Measure("capped", lambda xp, a, b: xp.minimum(xp.abs(a - b), 1e300))
+    assert fused.cdist(x, None, capped).tolist() == [[0, 3], [3, 0]]
+    assert fused.aggregate(x, transform=lambda xp, d: xp.minimum(d, 1e300)).tolist() == [3, 3]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -235,7 +236,7 @@ class Code:
     def constant(self, kind: str, number: float, lanes: int = 0) -> Value:
         if kind in ("float", "double"):  # LLVM spells both as doubles, exactly
             if kind == "float":
-                number = struct.unpack("f", struct.pack("f", number))[0]
+                number = ctypes.c_float(number).value  # infinite if it is too large
             text = "0x" + struct.pack(">d", number).hex()
         else:
             text = str(int(number))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import struct
 from collections.abc import Mapping, Sequence
@@ -136,5 +137,7 @@ def pack(
             fields[_PLACES[name]] = value.data.ptr if isinstance(value, cupy.ndarray) else value
     fields += pair_fields
     numbers = [float(scalars[name]) for name in program.scalar_names]
+    if program.compute_dtype == "float32":  # `struct` refuses a number that would round to infinity
+        numbers = [ctypes.c_float(number).value for number in numbers]
     layout = _layout(len(fields), len(numbers), program.compute_dtype)
     return np.frombuffer(layout.packer.pack(*fields, *numbers), layout.dtype)
