@@ -300,3 +300,14 @@ def test_the_advice_for_a_vector_and_for_inf_works():
         with pytest.raises(ValueError, match="inf is in column 0: replace it with NaN"):
             transformer.fit([[1], [2], [np.inf]])
         transformer.fit([[1], [2], [np.nan]])
+
+
+@pytest.mark.parametrize(("mass", "size"), [("mass", "size"), (1, 0)])
+def test_construct_finds_the_columns_of_a_series_by_label(mass, size):
+    assert gp.features.construct(pd.Series({mass: 8.0, size: 2.0}), [("ratio", mass, size)]).tolist() == [8, 2, 4]
+
+
+def test_a_new_fit_leaves_nothing_of_the_last():
+    rows = [[0.0], [3.0]]
+    refitted = Standardizer().fit(rows).set_params(robust=True).fit(rows)
+    assert hasattr(refitted, "center_") and not hasattr(refitted, "mean_")

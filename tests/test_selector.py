@@ -112,3 +112,10 @@ def test_a_curve_is_found_and_its_duplicate_is_not(score, rng):
     x[:, 4] = 2 * x[:, 2]
     chosen = select(x, x[:, 2] ** 2 + abs(x[:, 1]), 2, score=score)
     assert chosen[0] in (2, 4) and chosen[1] == 1
+
+
+def test_numbers_beside_text_in_a_list_stay_numbers():
+    rows, y = [[k % 2 + k / 100, "ab"[k // 20]] for k in range(40)], np.arange(40) % 2
+    selector = Selector(1).fit(rows, y)
+    assert selector.transform(rows)[:2].tolist() == [[0.0], [1.01]]
+    assert selector.get_feature_names_out().tolist() == ["x0"]

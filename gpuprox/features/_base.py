@@ -97,6 +97,8 @@ class Transformer:
         with np.errstate(all="ignore"):
             attributes = self._fit(setting._replace(names=data.names), rows, y)
         attributes["_empty_array"] = setting.backend.arange(0)
+        for name in [name for name in vars(self) if name.endswith("_")]:  # other parameters may have fitted others
+            delattr(self, name)
         for name, value in attributes.items():
             setattr(self, name, _from_backend(setting.route, value))
         self._note_columns(data)
@@ -105,7 +107,7 @@ class Transformer:
         self._schema = data.schema
         self.n_features_in_ = data.array.shape[1]
         vars(self).pop("feature_names_in_", None)
-        if data.schema:
+        if data.table is not None:
             self.feature_names_in_ = np.array([str(name) for name in data.names], object)
 
     @on_data_device
@@ -177,7 +179,7 @@ class Transformer:
                     f"input_features should have length equal to {self.n_features_in_}, got {len(input_features)}"
                 )
             return np.array(input_features, object)
-        if self._schema:
+        if hasattr(self, "feature_names_in_"):
             return self.feature_names_in_.copy()
         return np.array([f"x{k}" for k in range(self.n_features_in_)], object)
 

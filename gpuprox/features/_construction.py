@@ -13,6 +13,7 @@ import numpy as np
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import is_table, is_unreadable, number_of
 from gpuprox._inputs.door import read_data
+from gpuprox._inputs.forking import no_fork
 from gpuprox._messages import listed, one_of
 from gpuprox._types import Array, Namespace
 from gpuprox.features._base import refuse_sparse
@@ -114,16 +115,21 @@ def construct(X: Array, operations: Sequence[str | tuple[Any, ...]]) -> Array:
     refuse_sparse(data, "construct")
     new_columns = _parse(operations, data.names)
     xp, rows = as_floats(data.array)
-    computed = [_compute(xp, new, [rows[..., k] for k in new.inputs])[..., None] for new in new_columns]
+
+    def column(name: Any) -> Array:
+        return rows[..., data.names.index(name)]
+
+    computed = [_compute(xp, new, [column(name) for name in new.inputs])[..., None] for new in new_columns]
     result = xp.concat([rows, *computed], axis=-1)
     return result[0, :] if data.is_vector else result
 
 
 def _construct_in_table(table: Any, operations: Any) -> Any:
     """Only the columns that an operation names are read, so the others may hold anything."""
-    import narwhals.stable.v2 as nw  # slow to import, and arrays never need it
+    with no_fork:  # narwhals is slow to import, and arrays never need it
+        import narwhals.stable.v2 as nw
 
-    from gpuprox._inputs.tables import as_frame
+        from gpuprox._inputs.tables import as_frame
 
     frame = as_frame(table, "X")
     names = frame.columns

@@ -10,6 +10,8 @@ import numpy as np
 
 from gpuprox._backends.devices import on_data_device
 from gpuprox._inputs.arrays import is_table, library
+from gpuprox._inputs.conversion import as_numpy
+from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.matching import order_like
 from gpuprox._results import to_host
 from gpuprox._types import Array
@@ -90,7 +92,8 @@ class Selector(Transformer):
         return frame.to_pandas() if output_library == "pandas" else frame.to_polars()
 
     def _of_table(self, X: Any) -> Any:
-        from gpuprox._inputs.tables import Table, as_frame
+        with no_fork:
+            from gpuprox._inputs.tables import Table, as_frame
 
         names = Table(X, "X").names
         order = order_like(names, True, self._schema, "X") if self._schema else None
@@ -102,7 +105,7 @@ class Selector(Transformer):
         data = self._read(X)
         self._check_width(data.array.shape[1], self.n_features_in_)
         if data.schema:  # text or objects, which were read as codes
-            return np.asarray(X)[:, self.indices_]
+            return as_numpy(X, "X")[:, self.indices_]
         setting, _ = move_to_backend(data.array)
         rows = setting.route.to_backend(data.array)  # with booleans as they are
         return setting.route.from_backend(setting.xp.take(rows, setting.indices(self.indices_), axis=1))
