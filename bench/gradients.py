@@ -7,7 +7,7 @@ import numpy as np
 
 import gpuprox as gp
 from bench.harness import Case, jax, torch
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 
 N, WIDTH = 1500, 64
 

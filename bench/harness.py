@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 
 
 class Missing(Exception):

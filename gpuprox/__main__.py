@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import gpuprox as gp
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 
 # Each library's name, its module, and a function that moves rows to it.
 _LIBRARIES: list[tuple[str, str, Callable[[Any, np.ndarray], Any]]] = [

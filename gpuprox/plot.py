@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, is_sparse
+from gpuprox._inputs.arrays import count_of, is_sparse, to_host
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._messages import optional
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.association._mic import mine
 from gpuprox.pairwise import pdist

@@ -12,8 +12,7 @@ import pytest
 
 import gpuprox as gp
 from gpuprox._backends.cpu import target
-from gpuprox._inputs.arrays import library
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import library, to_host
 
 ENGINES = ["numpy", "strict", "cupy"]
 EAGER = [*ENGINES, "torch", "torch-grad", "jax"]

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import gpuprox as gp
 from gpuprox import features
-from gpuprox._results import to_host
+from gpuprox._inputs.arrays import to_host
 
 _rng = np.random.default_rng(0)
 ROWS = _rng.random((24, 5)).astype("float32")

@@ -14,8 +14,8 @@ from gpuprox._backends.gradients import Gradients, Wanted, can_pull_back, pull_b
 from gpuprox._backends.job import Job, Rows
 from gpuprox._compiler.compose import Dtypes, Specialization, programs_of
 from gpuprox._compiler.reductions import Condensed, Matrix, Paired
+from gpuprox._inputs.arrays import to_host
 from gpuprox._inputs.limits import Limits
-from gpuprox._results import to_host
 from gpuprox.measure import keywords_of
 
 CPU = Cpu()

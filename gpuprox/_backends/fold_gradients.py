@@ -81,7 +81,7 @@ class _FoldPullBack:
         length = min(job.y.count, max(math.sqrt(pairs), pairs / job.x.count))
         for y_block in blocks_of(job.y.count, length):
             listed = self.order[slice(*y_block)]
-            y = Rows(*(None if array is None else self.xp.take(array, listed, axis=-2) for array in job.y))
+            y = job.y.take(self.xp, listed)
             for x_block in blocks_of(job.x.count, pairs / length):
                 block_job = job._replace(x=job.x.block(*x_block), y=y, is_symmetric=False, diagonal=None)
                 distances = transformed = self.backend.run(block_job, Matrix())

@@ -37,7 +37,7 @@ class SortedTopK:
 
     def add(self, pairs: Pairs) -> None:
         xp = self.backend.xp
-        together = Pairs(*(xp.concat(arrays) for arrays in zip(self._as_pairs(*self.result()), pairs)))
+        together = Pairs.joined(xp, [self._as_pairs(*self.result()), pairs])
         distances, indices, starts = self.backend.sort_pairs(together, self.row_count, Limits())
         first_k = xp.reshape(starts[: self.row_count, None] + self.backend.arange(self.k), (-1,))
         self._lists = (

@@ -13,13 +13,12 @@ import numpy as np
 from gpuprox._backends.devices import on_data_device
 from gpuprox._backends.dispatch import choose_route
 from gpuprox._backends.routes import Route
-from gpuprox._inputs.arrays import is_dask, is_sparse
+from gpuprox._inputs.arrays import is_dask, is_sparse, to_host
 from gpuprox._inputs.door import Data, read_data
 from gpuprox._inputs.limits import Limits
 from gpuprox._inputs.schema import Schema
 from gpuprox._inputs.sparse import as_csr
 from gpuprox._messages import one_of
-from gpuprox._results import to_host
 from gpuprox._types import Array, bool_as_uint8, result_dtype
 from gpuprox.association._variables import Setting
 from gpuprox.features._not_fitted import not_fitted_error

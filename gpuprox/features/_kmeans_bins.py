@@ -13,8 +13,8 @@ from itertools import pairwise
 import numpy as np
 
 from gpuprox._backends.base import Backend
+from gpuprox._inputs.arrays import to_host
 from gpuprox._numerics.exact import difference
-from gpuprox._results import to_host
 from gpuprox._types import Array, Namespace
 
 _CANDIDATE_KINDS = 3  # at equal steps of rank, at equal steps of value, and at the widest gaps

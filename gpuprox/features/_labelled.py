@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from gpuprox._inputs.arrays import detached
+from gpuprox._inputs.arrays import detached, to_host
 from gpuprox._inputs.door import read_data
 from gpuprox._inputs.integers import numbers_the_rows
 from gpuprox._numerics.blocks import map_rows
 from gpuprox._numerics.exact import difference
 from gpuprox._numerics.moments import Extremes
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.features._base import move_to_backend, refuse_sparse
 from gpuprox.features._targets import check_target_order, read_target

@@ -8,13 +8,14 @@ from functools import cached_property
 from gpuprox._types import Array
 from gpuprox.association._codes import encode
 from gpuprox.association._entropies import MutualInformation, read_bins
+from gpuprox.association._linear import CORRELATIONS
 from gpuprox.association._mutual_information import DEFAULT_NEIGHBORS, information_statistic
 from gpuprox.association._statistic import Statistic
 from gpuprox.association._top_pairs import STATISTICS
 from gpuprox.association._variables import Columns
 from gpuprox.features._labelled import Labelled
 
-SCORES = ("mutual_information", "mic", "correlation", "pearson", "spearman", "kendall", "distance", "xi")
+SCORES = ("mutual_information", "mic", "correlation", *CORRELATIONS)
 _MAX_BINS = 10
 _MIN_ROWS_PER_CELL = 4  # of the joint table of two binned columns, below which mutual information is mostly bias
 

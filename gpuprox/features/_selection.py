@@ -11,10 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import count_of, is_sparse
+from gpuprox._inputs.arrays import count_of, is_sparse, to_host
 from gpuprox._inputs.door import read_data
 from gpuprox._messages import one_of
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.features._labelled import Labelled
 from gpuprox.features._relevance import SCORES, Scorer

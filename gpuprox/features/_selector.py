@@ -9,11 +9,10 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from gpuprox._backends.devices import on_data_device
-from gpuprox._inputs.arrays import is_table, library
+from gpuprox._inputs.arrays import is_table, library, to_host
 from gpuprox._inputs.conversion import as_numpy
 from gpuprox._inputs.forking import no_fork
 from gpuprox._inputs.matching import order_like
-from gpuprox._results import to_host
 from gpuprox._types import Array
 from gpuprox.features._base import Transformer, move_to_backend
 from gpuprox.features._selection import check_options, select

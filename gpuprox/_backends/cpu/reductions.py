@@ -89,4 +89,4 @@ def within(launch: Launch, reduction: Within) -> Pairs:
         found.append(Pairs(*(array[:count].copy() for array in pairs)))
 
     launch.run(tasks_of(split, bounds=address(reduction.bounds)), perform)
-    return Pairs(*map(np.concatenate, zip(*found)))
+    return Pairs.joined(np, found)

@@ -154,7 +154,7 @@ class Portable(Backend):
         def chosen(rows: Rows, index: Array | None, start: int, stop: int) -> Rows:
             if index is None:
                 return rows.block(start, stop)
-            return Rows(*(None if array is None else self.xp.take(array, index[start:stop], axis=-2) for array in rows))
+            return rows.take(self.xp, index[start:stop])
 
         def output(block: Block) -> Array:
             part = job._replace(x=chosen(job.x, job.x_index, *block), y=chosen(job.y, job.y_index, *block))
