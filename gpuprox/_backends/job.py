@@ -84,8 +84,8 @@ class Job(NamedTuple):
     limits: Limits = Limits()
     is_symmetric: bool = False  # x is y and the program is symmetric, so half of a matrix is enough
     diagonal: int | None = None  # in a self-join, row i of x is row i + diagonal of y
-    x_index: Array | None = None  # only these rows of x: for `Paired`, and for `map_rows` in a pruned search
-    y_index: Array | None = None  # only these rows of y: for `Paired`, and in ascending order for a pruned search
+    x_index: Array | None = None  # only these rows of x: for `Paired`, `map_rows` and searches in a tree
+    y_index: Array | None = None  # only these rows of y. A search on the CPU needs them in ascending order
     estimate: Job | None = None  # for a matrix: the same pairs from slices of bytes. Its repairs fall back on this job
     # What the leaves "pair" read, for contiguous rows with one batch axis: arrays of (batch, n, m), or (batch, n) if
     # paired. They may have any strides for `SumOverY`, and otherwise any but the last.

@@ -88,7 +88,7 @@ def _program_like(forward: Program, output: Node) -> Program:
 
 
 def _spared(root: Node, forward: Program) -> Node:
-    """Spared the sums that the result gives away, unless it was rounded."""
+    """Recover totals from the saved result, instead of summing again. A result that was rounded cannot be used."""
     if forward.result_dtype != forward.compute_dtype:
         return root
     return reading_result(root, without_nan_marks(forward.outputs[0]))

@@ -43,7 +43,7 @@ class _Contributions(MeasurePrograms):
                 "use a metric such as 'gower', 'cityblock', 'euclidean' or 'hamming'"
             )
         term = Symbol(replaced(total.node, {sums[0]: sums[0].args[0]}))
-        # Where the total is 0 or infinite, any other gives the same factor if there is no root, and else it is moot.
+        # Each term is scaled by finish(total) / total. A total of 0 or infinity would give NaN, so 1 takes its place.
         unit = xp.where((total == 0) | xp.isinf(total), 1, total)
         return [term * (Symbol(replaced(finish, {_TOTAL.node: unit.node})) / unit)]
 

@@ -144,7 +144,7 @@ class SparsePrograms:
         return total
 
     def _watch_against_zero(self, term: Node) -> None:
-        """Keep a term where y is 0 if the split takes it to be finite there, as it takes √a · √b to be 0."""
+        """The split assumes that f(a) · 0 is 0, but f(a) may be NaN. Record such terms, so those rows fall back."""
         term = substitute(term, {n: ONE for n in walk([term]) if n.op == "y_stat"})
         against_zero = substitute(term, {Y: ZERO})
         if against_zero is not at_zero(term, Y) and rows_read(against_zero) == {"x"}:
